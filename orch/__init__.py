@@ -1,0 +1,43 @@
+"""Check, run and remember GPU collective schedule plans.
+
+The names exported here are the public API, and everything else is private. They load on first use, so
+that reading a plan imports neither Ray nor CuPy.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from orch.db.history import runs as runs
+    from orch.errors import OrchError as OrchError
+    from orch.orchestrator.submission import submit as submit
+    from orch.plans.algorithms import new_plan as new_plan
+    from orch.plans.ir import Plan as Plan
+    from orch.plans.loader import load as load
+    from orch.records import Result as Result
+    from orch.records import Run as Run
+
+_MODULES = {
+    "OrchError": "errors",
+    "Plan": "plans.ir",
+    "Result": "records",
+    "Run": "records",
+    "load": "plans.loader",
+    "new_plan": "plans.algorithms",
+    "runs": "db.history",
+    "submit": "orchestrator.submission",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'orch' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"orch.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*_MODULES, "__version__"]

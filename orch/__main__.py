@@ -1,0 +1,3 @@
+from orch.cli.app import main
+
+main()

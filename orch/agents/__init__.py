@@ -1,0 +1,1 @@
+"""What runs beside a GPU. Nothing here touches Ray or the database."""

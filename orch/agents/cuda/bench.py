@@ -1,0 +1,137 @@
+"""Guarded buffers on a GPU, with test data and CUDA graph timing for whatever runs on them."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from orch.agents.cuda.executor import Enqueue
+from orch.agents.cuda.group import CudaGroup
+from orch.agents.cuda.launching import load_module
+from orch.agents.cuda.memory import download
+from orch.agents.measure import Mismatch
+from orch.agents.pattern import POISON, Pattern, numpy_type
+from orch.agents.transport import barrier
+from orch.dtypes import DataType
+from orch.kernels.render import render_pattern
+from orch.plans.collectives import collective_of, held_buffers, part_offset
+from orch.plans.ir import USER_BUFFERS, Buffer, Plan
+from orch.plans.layout import Layout, ceil_div
+
+GUARD_BYTES = 256
+_GUARD = 0xA5
+_THREADS = 256
+_MOST_BLOCKS = 2048
+
+
+def buffer_lengths(plan: Plan, layout: Layout, ranks: list[int]) -> dict[tuple[int, Buffer], int]:
+    return {
+        (rank, buffer): layout.buffer_bytes(buffer) + 2 * GUARD_BYTES for rank in ranks for buffer in held_buffers(plan)
+    }
+
+
+class CudaBench:
+    default_warmup = 5
+
+    def __init__(self, plan: Plan, layout: Layout, dtype: DataType, ranks: list[int], group: CudaGroup) -> None:
+        self.plan, self.layout, self.pattern = plan, layout, Pattern.of(plan, dtype)
+        self.threads: int | None = None
+        self._ranks, self._group, self._stream = ranks, group, group.stream
+        self._part_elements = layout.part_bytes // dtype.size
+        module = load_module(render_pattern(dtype, plan.reduction), group.device.id)
+        self._fill, self._compare = module.get_function("fill"), module.get_function("compare")
+        lengths = buffer_lengths(plan, layout, ranks)
+        self._memory = group.allocate(lengths)
+        self.pointers = {key: address + GUARD_BYTES for key, address in self._memory.addresses.items()}
+        self._guards = [
+            (key[0], self._memory.addresses[key] + offset)
+            for key, length in lengths.items()
+            for offset in (0, length - GUARD_BYTES)
+        ]
+        for _, address in self._guards:
+            runtime.memsetAsync(address, _GUARD, GUARD_BYTES, self._stream.ptr)
+        self._verdicts = runtime.malloc(16 * len(ranks))
+        self._stream.synchronize()
+
+    def use(self, enqueue: Enqueue, raise_if_failed: Callable[[], None], threads: int | None = None) -> None:
+        """Sets what is checked and timed."""
+        self._enqueue, self._raise_if_failed, self.threads = enqueue, raise_if_failed, threads
+        # A peer that is still compiling would eat into the deadlines of this agent's waits.
+        barrier(self._group.transport)
+
+    def address(self, rank: int, buffer: Buffer) -> int:
+        held, parts = part_offset(self.plan, rank, buffer)
+        return self.pointers[rank, held] + parts * self.layout.part_bytes
+
+    def launch_on_new_data(self, seed: int) -> None:
+        count, stream = self._part_elements * self.layout.input_parts, self._stream.ptr
+        for rank in self._ranks:
+            source, output = (self.address(rank, buffer) for buffer in USER_BUFFERS)
+            runtime.memsetAsync(output, POISON, self.layout.buffer_bytes(Buffer.OUTPUT), stream)
+            arguments = *map(np.uint64, [source, count]), *map(np.uint32, [seed, rank, self.pattern.amplitude])
+            self._run(self._fill, count, arguments)
+        self._enqueue(stream)
+        self._finish()
+
+    def mismatches(self, seed: int, shift: int) -> list[Mismatch]:
+        collective, count = collective_of(self.plan), self._part_elements
+        runtime.memsetAsync(self._verdicts, 0, 16 * len(self._ranks), self._stream.ptr)
+        for position, rank in enumerate(self._ranks):
+            for part in range(self.layout.output_parts):
+                senders, input_part = collective.contributors(self.plan.ranks, rank, part, shift)
+                arguments = (
+                    *map(np.uint64, [self.address(rank, Buffer.OUTPUT), part * count, count]),
+                    *map(np.uint32, [seed, senders[0], len(senders)]),
+                    np.uint64(input_part * count),
+                    np.uint32(self.pattern.amplitude),
+                    np.uint64(self._verdicts + 16 * position),
+                )
+                self._run(self._compare, count, arguments)
+        verdicts = download(self._verdicts, 2 * len(self._ranks), np.uint64, self._stream).reshape(-1, 2)
+        found = []
+        for rank, (wrong, complement) in zip(self._ranks, verdicts, strict=True):
+            if wrong:
+                first, dtype = int(~complement), self.pattern.dtype
+                actual = download(
+                    self.address(rank, Buffer.OUTPUT) + first * dtype.size, 1, numpy_type(dtype), self._stream
+                )
+                found.append(Mismatch(rank, int(wrong), first, float(actual[0])))
+        return found
+
+    def overrun_ranks(self) -> list[int]:
+        return [
+            rank
+            for rank, address in self._guards
+            if (download(address, GUARD_BYTES, np.uint8, self._stream) != _GUARD).any()
+        ]
+
+    def time(self, launches: int, samples: int) -> list[float]:
+        self._stream.begin_capture()
+        for _ in range(launches):
+            self._enqueue(self._stream.ptr)
+        graph = self._stream.end_capture()
+        graph.upload(self._stream)
+        events = [cupy.cuda.Event() for _ in range(samples + 1)]
+        barrier(self._group.transport)
+        # The first replay is not timed: it absorbs the agents' skew, and lets the host run ahead.
+        for event in events:
+            graph.launch(self._stream)
+            event.record(self._stream)
+        self._stream.synchronize()
+        del graph  # NCCL cannot shut down while a graph holds its work, as a traceback's frame would
+        self._finish()
+        return [cupy.cuda.get_elapsed_time(start, end) * 1000 / launches for start, end in pairwise(events)]
+
+    def _run(self, function: Any, count: int, arguments: tuple[Any, ...]) -> None:
+        function((min(ceil_div(count, _THREADS), _MOST_BLOCKS),), (_THREADS,), arguments, stream=self._stream)
+
+    def _finish(self) -> None:
+        self._stream.synchronize()
+        self._raise_if_failed()
+
+    def free(self) -> None:
+        self._memory.free()
+        runtime.free(self._verdicts)

@@ -1,0 +1,68 @@
+"""One agent's kernels for a program. They serve every size."""
+
+from typing import Any
+
+from cupy.cuda import driver
+
+from orch.agents.cuda.group import CudaGroup
+from orch.agents.cuda.launching import load_module
+from orch.dtypes import DATA_TYPES
+from orch.kernels.geometry import (
+    THREADS_PER_MULTIPROCESSOR,
+    Slicing,
+    longest_granule,
+    require_splittable,
+    resident_threads,
+    slice_layout,
+    too_many_blocks,
+)
+from orch.kernels.render import KERNEL_NAME, Kernel, Variant, render
+from orch.kernels.workspace import WorkspaceMap, number_counters
+from orch.plans.layout import UNIT, Layout
+from orch.plans.program import Phase, Program
+from orch.records import Settings
+
+
+class CompiledProgram:
+    def __init__(self, program: Program, settings: Settings, group: CudaGroup) -> None:
+        require_splittable(program.plan, settings.split)
+        self.program, self.group = program, group
+        self.agent = group.transport.index
+        self.ranks = program.topology.ranks_of(self.agent)
+        self.split = settings.split
+        phases = [stage for stage in program.stages if isinstance(stage, Phase)]
+        agents = range(group.transport.size)
+        widest = [max(len(program.blocks_on(agent, phase)) for phase in phases) * self.split for agent in agents]
+        resident = [sum(widest[peer] for peer in group.sharing_device_with(agent)) for agent in agents]
+        # The slicing depends on the block size, so every agent takes the same one.
+        self.threads = min(
+            resident_threads(settings.threads or program.plan.threads, resident[agent], member.multiprocessors)
+            for agent, member in enumerate(group.members)
+        )
+        self.blocks = sum(len(program.blocks_on(self.agent, phase)) for phase in phases) * self.split
+        self._resident = resident[self.agent]
+        # A launch that is resident early must not take the room of another agent's current one.
+        room = THREADS_PER_MULTIPROCESSOR // self.threads * group.own.multiprocessors
+        self.may_overlap = self._resident == widest[self.agent] or 2 * self._resident <= room
+        self._variant = Variant(DATA_TYPES[settings.dtype], settings.packet, self.threads, self.split)
+        self._counters = number_counters(program)
+        self._kernels: dict[bool, tuple[Kernel, Any]] = {}
+
+    def kernel(self, ragged: bool) -> tuple[Kernel, Any]:
+        """The rendered kernel and its loaded function."""
+        if ragged not in self._kernels:
+            kernel = render(self.program, self.agent, self._variant._replace(ragged=ragged))
+            function = load_module(kernel.source, self.group.device.id).get_function(KERNEL_NAME)
+            per_multiprocessor = driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, self.threads, 0)
+            if self._resident > (most := per_multiprocessor * self.group.own.multiprocessors):
+                raise too_many_blocks(self._resident, most)
+            self._kernels[ragged] = kernel, function
+        return self._kernels[ragged]
+
+    def slicing(self, layout: Layout) -> Slicing:
+        return slice_layout(layout, self.threads, self.split)
+
+    def workspace_map(self, capacity: Layout) -> WorkspaceMap:
+        chunk_bytes = self.slicing(capacity).layout.chunk_bytes
+        padding = min(chunk_bytes, UNIT * self.split * longest_granule(self.threads, self.split))
+        return WorkspaceMap(self.program, self._counters, self.split, chunk_bytes, padding)

@@ -1,0 +1,81 @@
+"""A communicator group: which agents reach each other's memory, and how the others are reached."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import cupy
+from cupy.cuda import runtime
+
+from orch.agents.cuda.memory import IslandMemory, Key, process_identity
+from orch.agents.transport import Transport, all_gather
+from orch.errors import ResourceError
+
+_PEER_ACCESS_ALREADY_ENABLED = 704
+
+
+class Member(NamedTuple):
+    node: str
+    process: str
+    pci_bus_id: str
+    multiprocessors: int
+
+
+class CudaGroup:
+    """Formed collectively, on each agent's current device."""
+
+    def __init__(self, transport: Transport, node: str) -> None:
+        self.transport = transport
+        self.device = cupy.cuda.Device()
+        self.device.use()
+        self.capability = int(self.device.compute_capability)
+        if self.capability < 70:
+            raise ResourceError("orch needs a GPU of compute capability 7.0 or later. Use --backend cpu here.")
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self.own = Member(
+            node, process_identity(), self.device.pci_bus_id, self.device.attributes["MultiProcessorCount"]
+        )
+        self.members = all_gather(transport, self.own)
+        self.islands = find_islands(all_gather(transport, [self._reaches(member) for member in self.members]))
+        self.island = [agent for agent, island in enumerate(self.islands) if island == self.islands[transport.index]]
+
+    def _reaches(self, member: Member) -> bool:
+        if member.node != self.own.node:
+            return False
+        if member.pci_bus_id == self.own.pci_bus_id:
+            return True
+        try:
+            peer = runtime.deviceGetByPCIBusId(member.pci_bus_id)
+        except runtime.CUDARuntimeError:  # hidden from this process
+            return False
+        if not runtime.deviceCanAccessPeer(self.device.id, peer):
+            return False
+        if member.process == self.own.process:  # otherwise, opening an IPC handle does this
+            try:
+                runtime.deviceEnablePeerAccess(peer)
+            except runtime.CUDARuntimeError as error:
+                return bool(error.status == _PEER_ACCESS_ALREADY_ENABLED)
+        return True
+
+    def sharing_device_with(self, agent: int) -> list[int]:
+        """The agents whose kernels run at the same time as `agent`'s, on its GPU. Processes take turns."""
+        return [peer for peer, member in enumerate(self.members) if member == self.members[agent]]
+
+    def allocate(self, lengths: Mapping[Key, int]) -> IslandMemory[Key]:
+        return IslandMemory(lengths, self.transport, self.island, self.stream)
+
+
+def find_islands(reaches: list[list[bool]]) -> tuple[int, ...]:
+    """Each agent joins the first island whose every member it reaches, and is reached by."""
+    islands: list[list[int]] = []
+    numbers = []
+    for agent in range(len(reaches)):
+        fitting = (
+            number
+            for number, members in enumerate(islands)
+            if all(reaches[agent][member] and reaches[member][agent] for member in members)
+        )
+        numbers.append(next(fitting, len(islands)))
+        if numbers[-1] == len(islands):
+            islands.append([])
+        islands[numbers[-1]].append(agent)
+    return tuple(numbers)

@@ -1,0 +1,114 @@
+"""Checks one size, times it, and checks it again. Every agent of a group does this together."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from orch.agents.pattern import Pattern
+from orch.agents.transport import Transport, all_gather
+from orch.plans.collectives import collective_of
+from orch.plans.ir import Plan
+from orch.plans.layout import Layout, ceil_div
+from orch.records import Settings
+
+CHECKED_LAUNCHES = 3  # both halves of double scratch, then a half that holds stale packets
+SAMPLES = 20
+_FEWEST_SAMPLES = 3
+_SAMPLE_MICROSECONDS = 2_000
+_TOTAL_MICROSECONDS = 500_000
+_MOST_LAUNCHES_PER_SAMPLE = 200
+
+
+class Mismatch(NamedTuple):
+    """A rank's wrong output elements: how many, and the first."""
+
+    rank: int
+    wrong: int
+    element: int
+    actual: float
+
+
+class Bench(Protocol):
+    """One agent's buffers at one size, and what runs on them."""
+
+    plan: Plan
+    layout: Layout
+    pattern: Pattern
+    default_warmup: int
+    threads: int | None
+
+    def launch_on_new_data(self, seed: int) -> None:
+        """Poisons the outputs, fills the inputs, and launches once."""
+
+    def mismatches(self, seed: int, shift: int) -> list[Mismatch]: ...
+
+    def overrun_ranks(self) -> list[int]:
+        """The ranks with a changed byte just outside their buffers."""
+
+    def time(self, launches: int, samples: int) -> list[float]:
+        """Microseconds for one launch, from each of `samples` batches."""
+
+
+class Measurement(NamedTuple):
+    samples_us: list[list[float]]  # by agent
+    launches_per_sample: int
+    threads: int | None
+    wrong: int = 0
+    fault: str = ""
+
+
+def measure(bench: Bench, settings: Settings, transport: Transport) -> Measurement:
+    verdicts = _verdicts(bench, transport)
+    for _ in range(CHECKED_LAUNCHES):
+        if fault := next(verdicts):
+            return fault
+    warmup = bench.default_warmup if settings.warmup is None else settings.warmup
+    if warmup:
+        batches = ceil_div(warmup, _MOST_LAUNCHES_PER_SAMPLE)
+        estimates = bench.time(ceil_div(warmup, batches), batches)
+    elif not settings.iters:
+        estimates = bench.time(1, 1)
+    if settings.iters:
+        launches = min(ceil_div(settings.iters, SAMPLES), _MOST_LAUNCHES_PER_SAMPLE)
+        samples = ceil_div(settings.iters, launches)
+    else:
+        microseconds = max(1, int(max(all_gather(transport, min(estimates)))))
+        launches = min(ceil_div(_SAMPLE_MICROSECONDS, microseconds), _MOST_LAUNCHES_PER_SAMPLE)
+        samples = min(SAMPLES, max(_FEWEST_SAMPLES, _TOTAL_MICROSECONDS // (launches * microseconds)))
+    samples_us = all_gather(transport, bench.time(launches, samples))
+    return next(verdicts) or Measurement(samples_us, launches, bench.threads)
+
+
+def _verdicts(bench: Bench, transport: Transport) -> Iterator[Measurement | None]:
+    """Launches on new data each time that it is advanced, and yields the fault if there is one."""
+    shifts = list(collective_of(bench.plan).shifts(bench.plan.ranks))
+    seed = bench.layout.part_bytes % 2**31
+    while True:
+        seed += 1
+        bench.launch_on_new_data(seed)
+        reports = all_gather(transport, ([bench.mismatches(seed, shift) for shift in shifts], bench.overrun_ranks()))
+        by_shift = {
+            shift: sorted(mismatch for found, _ in reports for mismatch in found[position])
+            for position, shift in enumerate(shifts)
+        }
+        wrong = {shift: sum(mismatch.wrong for mismatch in by_shift[shift]) for shift in shifts}
+        nearest = min(shifts, key=wrong.__getitem__)
+        shifts = [shift for shift in shifts if not wrong[shift]]
+        if not shifts:
+            fault = _describe(bench, by_shift[nearest][0], seed, nearest)
+            yield Measurement([], 0, bench.threads, wrong[nearest], f"{fault} ({wrong[nearest]:,} wrong in all)")
+        elif overrun := [rank for _, ranks in reports for rank in ranks]:
+            yield Measurement([], 0, bench.threads, len(overrun), f"bytes outside rank {overrun[0]}'s buffers changed")
+        else:
+            yield None
+
+
+def _describe(bench: Bench, mismatch: Mismatch, seed: int, shift: int) -> str:
+    pattern = bench.pattern
+    part_elements = bench.layout.part_bytes // pattern.dtype.size
+    part, within = divmod(mismatch.element, part_elements)
+    ranks, input_part = collective_of(bench.plan).contributors(bench.plan.ranks, mismatch.rank, part, shift)
+    expected = float(pattern.reduced(pattern.inputs(seed, ranks, input_part * part_elements + within, 1))[0])
+    return (
+        f"the first wrong element is on rank {mismatch.rank}, output element {mismatch.element} "
+        f"(byte offset {mismatch.element * pattern.dtype.size}): expected {expected:.10g}, actual {mismatch.actual:.10g}"
+    )

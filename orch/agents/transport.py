@@ -1,0 +1,29 @@
+"""How the agents of one group talk on the host. Every agent makes the same calls in the same order."""
+
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Transport(Protocol):
+    index: int
+    size: int
+
+    def all_to_all(self, parcels: list[T]) -> list[T]:
+        """Sends parcel j to agent j, and returns what each agent sent here."""
+
+
+class Alone:
+    index = 0
+    size = 1
+
+    def all_to_all(self, parcels: list[T]) -> list[T]:
+        return parcels
+
+
+def all_gather(transport: Transport, value: T) -> list[T]:
+    return transport.all_to_all([value] * transport.size)
+
+
+def barrier(transport: Transport) -> None:
+    all_gather(transport, None)

@@ -1,0 +1,57 @@
+"""The `orch` command."""
+
+from typing import Annotated, Any
+
+import typer
+
+import orch
+from orch.cli import doctor, history, plan, submit
+from orch.cli.common import with_globals
+
+_STYLE: dict[str, Any] = {
+    "no_args_is_help": True,
+    "rich_markup_mode": None,
+    "context_settings": {"help_option_names": ["-h", "--help"], "max_content_width": 110},
+}
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, **_STYLE)
+plan_app = typer.Typer(**_STYLE)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"orch {orch.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+@with_globals
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print orch's version.")
+    ] = False,
+) -> None:
+    """Check, run and remember GPU collective plans.
+
+    \b
+    Examples:
+      orch plan new allreduce --gpus 16 -o plan.json
+      orch submit plan.json --gpus 16
+      orch show last
+    """
+
+
+@plan_app.callback()
+@with_globals
+def plan_root() -> None:
+    """Write, describe and convert plans."""
+
+
+for command in (submit.submit, history.runs, history.show, submit.rerun, doctor.doctor):
+    app.command()(with_globals(command))
+for plan_command in (plan.new, plan.algos):
+    plan_app.command()(with_globals(plan_command))
+app.add_typer(plan_app, name="plan")
+
+
+def main() -> None:
+    app(prog_name="orch")

@@ -1,0 +1,83 @@
+"""What every command shares: the global options, logging, and how errors end it."""
+
+import functools
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from orch.cli.output import notice
+from orch.errors import OrchError
+
+T = TypeVar("T")
+INTERRUPTED = 130
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+RunReference = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a tag, or 'last'.")]
+PlanPaths = Annotated[list[str], typer.Argument(metavar="PLAN...", help="MSCCL++ JSON plans, of either dialect.")]
+
+
+@dataclass
+class Globals:
+    """Options that may stand before the command's name or after it."""
+
+    db: Annotated[
+        str | None, typer.Option("--db", metavar="URL", help="A database URL or SQLite file. Default: ORCH_DB_URL.")
+    ] = None
+    address: Annotated[
+        str | None, typer.Option("--address", metavar="HOST:PORT", help="A Ray cluster to join. Default: RAY_ADDRESS.")
+    ] = None
+    verbose: Annotated[int, typer.Option("--verbose", "-v", count=True, help="Log more. -vv adds tracebacks.")] = 0
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only results and errors.")] = False
+
+
+options = Globals()
+
+
+class _NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(self.format(record), multiline=True)
+
+
+def with_globals(function: Callable[..., int | None]) -> Callable[..., None]:
+    """Adds the global options to a command, and turns its result or error into the exit status."""
+
+    @functools.wraps(function)
+    def command(**arguments: Any) -> None:
+        for name in vars(Globals()):
+            if value := arguments.pop(name):
+                setattr(options, name, value)
+        logger = logging.getLogger("orch")
+        logger.handlers, logger.propagate = [_NoticeHandler()], False
+        levels = (logging.WARNING, logging.INFO, logging.DEBUG)
+        logger.setLevel(logging.ERROR if options.quiet else levels[min(options.verbose, 2)])
+        if status := guarded(lambda: function(**arguments)):
+            raise typer.Exit(status)
+
+    own, shared = (inspect.signature(source).parameters.values() for source in (function, Globals))
+    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*own, *shared)]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def guarded(work: Callable[[], int | None]) -> int:
+    try:
+        return work() or 0
+    except OrchError as error:
+        logging.getLogger("orch").debug("traceback", exc_info=True)
+        notice(f"error: {error}", multiline=True)
+        return error.exit_status
+    except KeyboardInterrupt:
+        notice("interrupted")
+        sys.exit(INTERRUPTED)
+
+
+def for_each(items: Iterable[T], work: Callable[[T], int | None]) -> int:
+    """A bad item does not stop the others. The status is the highest."""
+    return max(guarded(functools.partial(work, item)) for item in items)

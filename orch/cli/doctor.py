@@ -1,0 +1,24 @@
+"""The command that tests an installation."""
+
+from orch.cli.common import Json, options
+from orch.cli.output import print_json, say
+
+
+def doctor(as_json: Json = False) -> int:
+    """Test the database, Ray, and every node's versions and GPUs, by running a small allreduce.
+
+    \b
+    Examples:
+      orch doctor
+      orch doctor --address 10.0.0.1:6379
+    """
+    from orch.orchestrator.doctor import diagnose
+
+    healthy = True
+    for diagnosis in diagnose(options.db, options.address):
+        healthy &= diagnosis.ok
+        if as_json:
+            print_json(diagnosis._asdict())
+        else:
+            say(f"{'ok  ' if diagnosis.ok else 'FAIL'}  {diagnosis.check}: {diagnosis.detail}")
+    return int(not healthy)

@@ -1,0 +1,57 @@
+"""Writing to the terminal and to files. Users' text stays text."""
+
+import csv
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from orch.errors import UsageError
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a plan's name cannot drive the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def say(line: str = "") -> None:
+    print(printable(line), flush=True)
+
+
+def notice(text: str, *, multiline: bool = False) -> None:
+    for line in text.split("\n") if multiline else [text]:
+        print(printable(line), file=sys.stderr, flush=True)
+
+
+def print_json(record: object) -> None:
+    print(json.dumps(msgspec.to_builtins(record)), flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, align: str = "") -> None:
+    """`align` has > for each column that is aligned right. Nothing is wrapped or cut."""
+    cells = [list(header), *([printable("-" if cell is None else str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        sides = align.ljust(len(row), "<")
+        say("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip())
+
+
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    def as_text(cell: object) -> object:
+        # A spreadsheet would run these as formulas.
+        if not isinstance(cell, str):
+            return cell
+        return f"'{printable(cell)}" if cell.lstrip().startswith(("=", "+", "-", "@")) else printable(cell)
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows([header, *(map(as_text, row) for row in rows)])
+
+
+def write_file(path: str, content: bytes) -> None:
+    try:
+        Path(path).write_bytes(content)
+    except OSError as error:
+        raise UsageError(
+            f"{path}: cannot write the file: {error.strerror}. Check the folder, or choose another."
+        ) from None

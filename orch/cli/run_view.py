@@ -1,0 +1,92 @@
+"""How a run looks in the terminal."""
+
+from orch.cli.output import print_table, say
+from orch.records import Result, Run
+from orch.sizes import format_size
+from orch.words import describe_placement
+
+
+def figure(value: float | None) -> str | None:
+    return None if value is None else f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
+
+
+def peak_busbw(run: Run) -> float | None:
+    return max((result.busbw_gbps for result in run.results if result.busbw_gbps is not None), default=None)
+
+
+def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
+    tags = f", tags: {', '.join(run.tags)}" if run.tags else ""
+    say(f"Run {run.id} {run.state}: {run.plan} ({run.collective}, plan {run.plan_digest[:8]}{tags})")
+    if run.agents:
+        models = ", ".join(sorted({agent.gpu.model for agent in run.agents if agent.gpu}))
+        say(describe_placement(run.ranks, run.gpus_used, run.nodes) + (f" ({models})" if models else ""))
+    if run.results:
+        say()
+        _print_results(run)
+    for skipped in run.skipped:
+        say(f"skipped {format_size(skipped.size_bytes)}: {skipped.reason}")
+    if run.notes:
+        say()
+    for note in run.notes:
+        say(note)
+    if details:
+        _print_details(run)
+    if ranks and run.agents:
+        say()
+        _print_ranks(run)
+
+
+def _print_results(run: Run) -> None:
+    def row(result: Result) -> list[object]:
+        figures = result.time_us, result.p99_us, result.algbw_gbps, result.busbw_gbps
+        place = "in" if result.inplace else "out"
+        return [
+            result.size_bytes,
+            format_size(result.size_bytes),
+            result.dtype,
+            place,
+            *map(figure, figures),
+            result.wrong,
+        ]
+
+    time = "CPU time (us)" if run.backend == "cpu" else "time (us)"
+    header = ["size (B)", "size", "type", "place", time, "p99 (us)", "algbw (GB/s)", "busbw (GB/s)", "#wrong"]
+    print_table(header, map(row, run.results), align=">" * len(header))
+
+
+def _print_details(run: Run) -> None:
+    say()
+    say(f"Plan file: {run.plan_path}")
+    say(f"Started:   {run.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}")
+    if timed := [result for result in run.results if result.samples]:
+        last = timed[-1]
+        clock = "the host's clock" if run.backend == "cpu" else "CUDA events around graph replays"
+        threads = f", {last.threads} threads a block" if last.threads else ""
+        say(
+            f"Method:    median of the slowest rank, by {clock} "
+            f"(at {format_size(last.size_bytes)}: {last.samples} samples of {last.launches_per_sample}{threads})"
+        )
+    for agent in run.agents[:1]:
+        versions = agent.versions | ({"driver": agent.gpu.driver} if agent.gpu else {})
+        say("Versions:  " + ", ".join(f"{name} {version}" for name, version in versions.items()))
+    if run.error:
+        say(f"Error:     {run.error}")
+
+
+def _print_ranks(run: Run) -> None:
+    timed = [result for result in run.results if result.agent_times_us]
+    rows = [
+        [
+            rank,
+            agent.host,
+            agent.node[:8],
+            agent.island,
+            agent.gpu and agent.gpu.uuid,
+            *(figure(result.agent_times_us[position]) for result in timed),
+        ]
+        for position, agent in enumerate(run.agents)
+        for rank in agent.ranks
+    ]
+    unit = "CPU us" if run.backend == "cpu" else "us"
+    times = [f"{format_size(result.size_bytes)} ({unit})" for result in timed]
+    print_table(["rank", "host", "node", "island", "GPU", *times], rows, align="><<><" + ">" * len(times))

@@ -1,0 +1,1 @@
+"""The database. Callers get plain records, never rows."""

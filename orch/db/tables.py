@@ -1,0 +1,88 @@
+"""The current schema. A change here needs a migration, and `REVISION` set to it."""
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+REVISION = "0001"
+metadata = sa.MetaData()
+
+
+class UtcTime(sa.TypeDecorator[datetime]):
+    """SQLite drops time zones, so times are stored bare, in UTC."""
+
+    impl = sa.DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and value.astimezone(UTC).replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+def _run_id() -> sa.Column[int]:
+    return sa.Column("run_id", sa.Integer, sa.ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True)
+
+
+plans = sa.Table(
+    "plans",
+    metadata,
+    sa.Column("digest", sa.String(64), primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("collective", sa.Text, nullable=False),
+    sa.Column("ranks", sa.Integer, nullable=False),
+    sa.Column("source", sa.LargeBinary, nullable=False),  # the file's bytes, compressed with zlib
+)
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("plan_digest", sa.String(64), sa.ForeignKey("plans.digest"), nullable=False, index=True),
+    sa.Column("plan_path", sa.Text, nullable=False),
+    sa.Column("state", sa.String(16), nullable=False, index=True),
+    sa.Column("backend", sa.String(16)),
+    sa.Column("settings", sa.JSON, nullable=False),
+    sa.Column("skipped", sa.JSON, nullable=False),
+    sa.Column("notes", sa.JSON, nullable=False),
+    sa.Column("error", sa.Text),
+    sa.Column("created_at", UtcTime, nullable=False, index=True),
+    sa.Column("finished_at", UtcTime),
+    sqlite_autoincrement=True,  # an id never names a second run
+)
+
+tags = sa.Table("tags", metadata, _run_id(), sa.Column("tag", sa.Text, primary_key=True, index=True))
+
+agents = sa.Table(
+    "agents",
+    metadata,
+    _run_id(),
+    sa.Column("position", sa.Integer, primary_key=True),
+    sa.Column("host", sa.Text, nullable=False),
+    sa.Column("node", sa.Text, nullable=False),
+    sa.Column("island", sa.Integer, nullable=False),
+    sa.Column("ranks", sa.JSON, nullable=False),
+    sa.Column("gpu", sa.JSON(none_as_null=True)),
+    sa.Column("versions", sa.JSON, nullable=False),
+)
+
+results = sa.Table(
+    "results",
+    metadata,
+    _run_id(),
+    sa.Column("position", sa.Integer, primary_key=True),
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    sa.Column("dtype", sa.String(16), nullable=False),
+    sa.Column("inplace", sa.Boolean, nullable=False),
+    sa.Column("time_us", sa.Double),
+    sa.Column("p99_us", sa.Double),
+    sa.Column("algbw_gbps", sa.Double),
+    sa.Column("busbw_gbps", sa.Double),
+    sa.Column("wrong", sa.BigInteger, nullable=False),
+    sa.Column("samples", sa.Integer, nullable=False),
+    sa.Column("launches_per_sample", sa.Integer, nullable=False),
+    sa.Column("threads", sa.Integer),
+    sa.Column("agent_times_us", sa.JSON, nullable=False),
+    sa.Column("samples_us", sa.JSON, nullable=False),  # by agent, then by sample
+)

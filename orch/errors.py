@@ -1,0 +1,37 @@
+"""The errors that orch raises. Each takes one message, so that it crosses processes unchanged."""
+
+
+class OrchError(Exception):
+    """The base of every error that orch raises. Its text says where, what, and what to do next."""
+
+    exit_status = 1
+
+
+class UsageError(OrchError):
+    """An argument or a setting is wrong."""
+
+    exit_status = 2
+
+
+class PlanError(UsageError):
+    """A plan cannot be read, or cannot be used in the way that was asked."""
+
+
+class PlacementError(UsageError):
+    """The cluster can never give a run what it asks for."""
+
+
+class UnsupportedError(OrchError):
+    """A sound plan cannot run with these settings or on this placement."""
+
+
+class DeadlockError(OrchError):
+    """A wait in a running plan cannot end, or outlasted its deadline."""
+
+
+class ResourceError(OrchError):
+    """A cluster, a GPU, a library or memory that the work needs is missing."""
+
+
+class DatabaseError(OrchError):
+    """The database cannot be opened, read or written."""

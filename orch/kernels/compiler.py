@@ -1,0 +1,60 @@
+"""Compiles CUDA source with NVRTC, through a cache on disk. Needs no GPU."""
+
+import functools
+import hashlib
+import logging
+import time
+from pathlib import Path
+
+import filelock
+from cupy.cuda import nvrtc
+
+from orch.errors import ResourceError
+from orch.home import orch_home
+
+_logger = logging.getLogger(__name__)
+_INCLUDE = Path(__file__).with_name("include")
+
+
+@functools.cache
+def _headers() -> tuple[str, ...]:
+    return tuple(path.read_text() for path in sorted(_INCLUDE.glob("*.cuh")))
+
+
+def compile_cubin(source: str, architecture: str) -> bytes:
+    """`architecture` is a compute capability such as "90"."""
+    options = (f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--generate-line-info")
+    key = hashlib.sha256(repr((source, _headers(), nvrtc.getVersion(), options)).encode()).hexdigest()
+    cached = orch_home() / "kernels" / f"{key}.cubin"
+    try:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        # Agents often want the same kernel at once: one compiles, and the rename publishes it whole.
+        with filelock.FileLock(cached.with_suffix(".lock")):
+            if not cached.exists():
+                cached.with_suffix(".cu").write_text(source)
+                partial = cached.with_suffix(".partial")
+                partial.write_bytes(_run_nvrtc(source, cached.with_suffix(".cu"), options))
+                partial.replace(cached)
+        return cached.read_bytes()
+    except OSError as error:
+        raise ResourceError(
+            f"Cannot use the kernel cache {cached.parent}: {error.strerror}. Free space, or set ORCH_HOME."
+        ) from None
+
+
+def _run_nvrtc(source: str, path: Path, options: tuple[str, ...]) -> bytes:
+    started = time.perf_counter()
+    program = nvrtc.createProgram(source, str(path), (), ())
+    try:
+        nvrtc.compileProgram(program, (*options, f"--include-path={_INCLUDE}"))
+        # CuPy drops the last byte as if it ended a string, and disassemblers need it back.
+        cubin: bytes = nvrtc.getCUBIN(program) + b"\0"
+    except nvrtc.NVRTCError:
+        raise ResourceError(
+            f"NVRTC could not compile {path}. orch needs CUDA 12.1 or later and a GPU that it supports.\n"
+            f"{nvrtc.getProgramLog(program)}"
+        ) from None
+    finally:
+        nvrtc.destroyProgram(program)
+    _logger.info("compiled %s in %.1f s", path, time.perf_counter() - started)
+    return cubin

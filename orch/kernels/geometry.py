@@ -1,0 +1,59 @@
+"""How many threads a block gets, and how the slices of a split block take turns."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from orch.errors import UnsupportedError
+from orch.plans.ir import Plan
+from orch.plans.layout import UNIT, Layout, ceil_div, round_up
+
+WARP = 32
+THREADS_PER_MULTIPROCESSOR = 1024  # at the 64 registers that a kernel may use
+
+
+def resident_threads(wanted: int, blocks: int, multiprocessors: int) -> int:
+    """Blocks wait for each other, so all must be resident at once. Shrinks them until they are."""
+    fitting = THREADS_PER_MULTIPROCESSOR // max(1, ceil_div(blocks, multiprocessors)) // WARP * WARP
+    if not fitting:
+        raise too_many_blocks(blocks, multiprocessors * THREADS_PER_MULTIPROCESSOR // WARP)
+    return min(round_up(wanted, WARP), fitting)
+
+
+def too_many_blocks(blocks: int, most: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"{blocks} thread blocks must be resident on one GPU together, and it holds {most}. "
+        "Use more GPUs, a smaller --split, or a plan with fewer blocks."
+    )
+
+
+def require_splittable(plan: Plan, split: int) -> None:
+    for pipeline in plan.pipelines:
+        if pipeline.unit_bytes % (UNIT * split):
+            raise UnsupportedError(
+                f"{plan.origin}: {pipeline.site}: a unit_size of {pipeline.unit_bytes} cannot be cut into "
+                f"{split} slices of whole 16-byte vectors. Choose a --split that divides {pipeline.unit_bytes // UNIT}."
+            )
+
+
+class Slicing(NamedTuple):
+    """Slice j of K owns the j-th of every K granules of each chunk.
+
+    Moves shift data only by whole chunks, so no byte changes slice. Each slice is the plan itself at a
+    K-th of the size, with its own counters, and what holds for the plan holds for it.
+    """
+
+    layout: Layout
+    granule_units: int
+
+
+def longest_granule(threads: int, split: int) -> int:
+    """A granule must divide the data that a block's threads cover at once, 4 bytes each at the least."""
+    return (threads & -threads) // 4 if split > 1 else 1
+
+
+def slice_layout(layout: Layout, threads: int, split: int) -> Slicing:
+    units = ceil_div(layout.chunk_bytes, UNIT * split)
+    # Short granules waste memory bandwidth, so up to 3% of padding is spent on longer ones.
+    worth_padding = 1 << max(1, units // 32).bit_length() - 1
+    granule = min(longest_granule(threads, split), max(units & -units, worth_padding))
+    return Slicing(replace(layout, chunk_bytes=round_up(units, granule) * UNIT * split), granule)

@@ -1,0 +1,101 @@
+// Loads, stores and fences, each with its scope and ordering spelt out.
+// ORCH_SCOPE is "gpu" when one launch holds every rank that shares memory, and "sys" otherwise.
+#pragma once
+#include "types.cuh"
+
+template <int N>
+struct Words {
+  u32 word[N];
+};
+
+// Plain data is read once, so it need not stay in L1.
+template <int N>
+INLINE Words<N> load_plain(u64 address) {
+  Words<N> value;
+  u32* w = value.word;
+  if constexpr (N == 4)
+    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(address) : "memory");
+  else if constexpr (N == 2)
+    asm volatile("ld.global.L1::no_allocate.v2.b32 {%0,%1}, [%2];"
+                 : "=r"(w[0]), "=r"(w[1]) : "l"(address) : "memory");
+  else
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(address) : "memory");
+  return value;
+}
+
+template <int N>
+INLINE void store_plain(u64 address, const Words<N>& value) {
+  const u32* w = value.word;
+  if constexpr (N == 4)
+    asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};"
+                 :: "l"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+  else if constexpr (N == 2)
+    asm volatile("st.global.v2.b32 [%0], {%1,%2};" :: "l"(address), "r"(w[0]), "r"(w[1]) : "memory");
+  else
+    asm volatile("st.global.b32 [%0], %1;" :: "l"(address), "r"(w[0]) : "memory");
+}
+
+// N data words, each followed by a flag word: N is 2 for LL16 and 1 for LL8. Both have the same
+// layout in memory, so either can read what the other wrote.
+template <int N>
+struct Packet {
+  u32 word[2 * N];
+
+  INLINE static Packet of(const Words<N>& data, u32 flag) {
+    Packet packet;
+    UNROLL for (int i = 0; i < N; ++i) packet.word[2 * i] = data.word[i], packet.word[2 * i + 1] = flag;
+    return packet;
+  }
+
+  INLINE Words<N> data() const {
+    Words<N> data;
+    UNROLL for (int i = 0; i < N; ++i) data.word[i] = word[2 * i];
+    return data;
+  }
+
+  INLINE bool ready(u32 flag) const { return word[1] == flag && word[2 * N - 1] == flag; }
+
+  // Relaxed: one access carries data and flag together, and orders nothing else.
+  INLINE void load(u64 address) {
+    if constexpr (N == 2)
+      asm volatile("ld.relaxed." ORCH_SCOPE ".global.v4.b32 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(address) : "memory");
+    else
+      asm volatile("ld.relaxed." ORCH_SCOPE ".global.v2.b32 {%0,%1}, [%2];"
+                   : "=r"(word[0]), "=r"(word[1]) : "l"(address) : "memory");
+  }
+
+  INLINE void store(u64 address) const {
+    if constexpr (N == 2)
+      asm volatile("st.relaxed." ORCH_SCOPE ".global.v4.b32 [%0], {%1,%2,%3,%4};"
+                   :: "l"(address), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]) : "memory");
+    else
+      asm volatile("st.relaxed." ORCH_SCOPE ".global.v2.b32 [%0], {%1,%2};"
+                   :: "l"(address), "r"(word[0]), "r"(word[1]) : "memory");
+  }
+};
+
+INLINE void fence() { asm volatile("fence.acq_rel." ORCH_SCOPE ";" ::: "memory"); }
+
+INLINE u64 load_acquire(u64 address) {
+  u64 value;
+  asm volatile("ld.acquire." ORCH_SCOPE ".global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+INLINE void increment_relaxed(u64 address) {
+  asm volatile("red.relaxed." ORCH_SCOPE ".global.add.u64 [%0], 1;" :: "l"(address) : "memory");
+}
+
+// After a block barrier, this publishes the stores of every thread in the block.
+INLINE void increment_release(u64 address) {
+  asm volatile("red.release." ORCH_SCOPE ".global.add.u64 [%0], 1;" :: "l"(address) : "memory");
+}
+
+// Only blocks of the counter's own rank draw tickets, so device scope is enough.
+INLINE u64 draw_ticket(u64 address) {
+  u64 ticket;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(ticket) : "l"(address) : "memory");
+  return ticket;
+}

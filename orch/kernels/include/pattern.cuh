@@ -1,0 +1,46 @@
+// Test data, and its comparison with the collective's definition. agents/pattern.py has the same formula.
+// Nothing here knows about plans, so a fault in an executor cannot hide itself.
+#pragma once
+#include "types.cuh"
+
+INLINE u32 mix(u32 x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}
+
+INLINE i64 pattern(u32 seed, u32 rank, u64 position, u32 amplitude) {
+  u32 hash = mix(mix(u32(position) ^ u32(position >> 32) ^ seed * 0x9e3779b9u) + rank * 0x85ebca6bu);
+  int value = __umulhi(hash, 2 * amplitude + 1) - amplitude;
+  return TYPE == Type::uint32 ? i64(u32(value)) : i64(value);
+}
+
+template <bool Narrow>
+struct Storage { using type = u32; };
+template <>
+struct Storage<true> { using type = u16; };
+using Element = Storage<is_narrow<TYPE>>::type;
+
+INLINE Element encode(i64 value) {
+  if constexpr (is_narrow<TYPE>) return narrow<TYPE>(int(value));
+  return TYPE == Type::float32 ? __float_as_uint(int(value)) : u32(value);
+}
+
+extern "C" __global__ void fill(Element* input, u64 count, u32 seed, u32 rank, u32 amplitude) {
+  for (u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += u64(gridDim.x) * blockDim.x)
+    input[i] = encode(pattern(seed, rank, i, amplitude));
+}
+
+// Compares one part of an output with the reduction of `ranks` inputs from `input_start` on.
+// verdict[0] counts the wrong elements, and verdict[1] keeps the complement of the lowest wrong position.
+extern "C" __global__ void compare(const Element* output, u64 output_start, u64 count, u32 seed, u32 first_rank,
+                                   u32 ranks, u64 input_start, u32 amplitude, u64* verdict) {
+  u64 wrong = 0, lowest = ~0ull;
+  for (u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += u64(gridDim.x) * blockDim.x) {
+    i64 expected = pattern(seed, first_rank, input_start + i, amplitude);
+    for (u32 rank = first_rank + 1; rank < first_rank + ranks; ++rank)
+      expected = reduce<REDUCTION>(expected, pattern(seed, rank, input_start + i, amplitude));
+    if (output[output_start + i] != encode(expected)) ++wrong, lowest = min(lowest, output_start + i);
+  }
+  if (wrong) atomicAdd(verdict, wrong), atomicMax(verdict + 1, ~lowest);
+}

@@ -1,0 +1,68 @@
+// Integer names, and arithmetic on 32-bit words of elements. No CUDA header is needed at run time.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+enum class Type { float16, bfloat16, float32, int32, uint32 };
+enum class Reduction { sum, min, max };
+
+template <Type T>
+constexpr bool is_narrow = T == Type::float16 || T == Type::bfloat16;
+
+template <Type T>
+INLINE float widen(u16 bits) {
+  if constexpr (T == Type::bfloat16) return __uint_as_float(u32(bits) << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Rounds to nearest even.
+template <Type T>
+INLINE u16 narrow(float value) {
+  if constexpr (T == Type::bfloat16) {
+    u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// A NaN wins a minimum or a maximum, as it does in NumPy.
+template <Reduction R, class Number>
+INLINE Number reduce(Number a, Number b) {
+  if constexpr (R == Reduction::sum) return a + b;
+  return (R == Reduction::min ? a < b : a > b) || a != a ? a : b;
+}
+
+template <Type T, Reduction R>
+INLINE u32 reduce_word(u32 a, u32 b) {
+  u32 result;
+  if constexpr (T == Type::float16 && R == Reduction::sum) {
+    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+#if __CUDA_ARCH__ >= 800
+  } else if constexpr (T == Type::bfloat16 && R == Reduction::sum) {
+    constexpr u32 ones = 0x3f803f80;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(ones), "r"(b));
+#endif
+  } else if constexpr (is_narrow<T>) {
+    u32 low = narrow<T>(reduce<R>(widen<T>(a), widen<T>(b)));
+    u32 high = narrow<T>(reduce<R>(widen<T>(a >> 16), widen<T>(b >> 16)));
+    result = high << 16 | low;
+  } else if constexpr (T == Type::float32) {
+    result = __float_as_uint(reduce<R>(__uint_as_float(a), __uint_as_float(b)));
+  } else if constexpr (T == Type::int32 && R != Reduction::sum) {
+    result = reduce<R>(int(a), int(b));
+  } else {
+    result = reduce<R>(a, b);
+  }
+  return result;
+}

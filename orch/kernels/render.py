@@ -1,0 +1,95 @@
+"""Renders one agent's part of a program as CUDA source. No text from the plan reaches the source."""
+
+import textwrap
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orch.dtypes import DataType
+from orch.errors import PlanError
+from orch.kernels.bodies import lay_out
+from orch.kernels.steps import StepMaker
+from orch.kernels.table import Formula, Formulas, Slot, stack_rows
+from orch.kernels.workspace import number_counters
+from orch.plans.ir import Buffer
+from orch.plans.layout import PACKET_DATA_BYTES
+from orch.plans.program import Phase, Program
+
+KERNEL_NAME = "orch_plan"
+_MOST_PAGE_SLOTS = 6000  # 48 KiB of shared memory
+
+
+class Variant(NamedTuple):
+    """Everything but the program that a kernel is compiled for."""
+
+    dtype: DataType
+    packet: str
+    threads: int
+    split: int = 1
+    ragged: bool = False  # whether user buffers may be padded or misaligned
+
+
+@dataclass(frozen=True)
+class Kernel:
+    source: str
+    rows: list[list[Slot]]  # the agent's blocks, phase after phase
+    formulas: NDArray[np.int64]
+    user_buffers: list[tuple[int, Buffer]]  # whose pointers a launch passes, in order
+
+
+def render(program: Program, agent: int, variant: Variant) -> Kernel:
+    formulas = Formulas(program.plan, number_counters(program), variant.split, variant.ragged)
+    maker = StepMaker(formulas, program.fenced_ops, variant.split)
+    phases = [stage for stage in program.stages if isinstance(stage, Phase)]
+    bodies = [lay_out(maker.steps(block)) for phase in phases for block in program.blocks_on(agent, phase)]
+    numbers = {code: number for number, code in enumerate(sorted({body.code for body in bodies}))}
+    rows = [[Slot(Formula(numbers[body.code])), *body.row[1:]] for body in bodies]
+    page_slots = max((body.page_slots for body in bodies), default=1)
+    if page_slots > _MOST_PAGE_SLOTS:
+        raise PlanError(
+            f"{program.plan.origin}: one op has more operands or channels than a thread block can hold "
+            f"({_MOST_PAGE_SLOTS // 3:,} always fit). Cut it into several ops."
+        )
+    stacked = stack_rows(rows)
+    buffers = {buffer for _, buffer in program.extents}
+    double_scratch = program.plan.double_scratch and bool(buffers & {Buffer.SCRATCH, Buffer.PACKETS})
+    constants = {
+        "int THREADS": variant.threads,
+        "int SPLIT": variant.split,
+        "int PACKET_WORDS": PACKET_DATA_BYTES[variant.packet] // 4 if Buffer.PACKETS in buffers else 2,
+        "int ROW": stacked.shape[1],
+        "int PAGE": page_slots,
+        "int BASES": len(formulas.user_buffers) + 1,
+        "bool RAGGED": variant.ragged,
+        "bool DOUBLE_SCRATCH": double_scratch,
+        "bool COUNTS_LAUNCHES": double_scratch or Buffer.PACKETS in buffers,
+    }
+    scope = "sys" if len(program.topology.island_agents(agent)) > 1 else "gpu"
+    lines = [
+        f'#define ORCH_SCOPE "{scope}"',
+        '#include "types.cuh"',
+        f"constexpr Type TYPE = Type::{variant.dtype.name};",
+        *(f"constexpr {name} = {str(value).lower()};" for name, value in constants.items()),
+        '#include "moves.cuh"',
+        "",
+        # The bound holds a thread to 64 registers, on which the choice of block size relies.
+        f'extern "C" __global__ __launch_bounds__(1024, 1) void {KERNEL_NAME}(const __grid_constant__ Arguments args) {{',
+        "  if (!begin(args)) return;",
+        "  switch (u32(slot(0))) {",
+        *(f"    case {number}:\n{textwrap.indent(code, ' ' * 6)}\n      return;" for code, number in numbers.items()),
+        "  }",
+        "}",
+    ]
+    return Kernel("\n".join(lines) + "\n", rows, stacked, list(formulas.user_buffers))
+
+
+def render_pattern(dtype: DataType, reduction: str) -> str:
+    """The kernels that fill inputs and compare outputs."""
+    return (
+        '#include "types.cuh"\n'
+        f"constexpr Type TYPE = Type::{dtype.name};\n"
+        f"constexpr Reduction REDUCTION = Reduction::{reduction};\n"
+        '#include "pattern.cuh"\n'
+    )

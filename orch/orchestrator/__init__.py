@@ -1,0 +1,1 @@
+"""Ray: clusters, placement, and the life of a run."""

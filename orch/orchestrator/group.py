@@ -1,0 +1,127 @@
+"""A run's agents: actors in one placement group, which die with it."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from orch.agents.agent import installed_versions, version_conflicts
+from orch.errors import ResourceError
+from orch.orchestrator.actor import AgentActor, Location
+from orch.orchestrator.placement import Placement
+from orch.plans.program import Topology
+from orch.records import AgentInfo
+
+_logger = logging.getLogger(__name__)
+SETUP_SECONDS = 180
+_POLL_SECONDS = 0.25  # how soon Ctrl-C is noticed
+_QUIET_WAIT_SECONDS = 5
+
+
+class AgentGroup:
+    def __init__(self, actors: list[Any], placement: Placement) -> None:
+        """Forms the group, with its agents ordered by node and device."""
+        self._names = [f"agent {agent} on {node.host}" for agent, (node, _) in enumerate(placement.seats)]
+        deadline = time.monotonic() + SETUP_SECONDS
+        late = f"set-up took over {SETUP_SECONDS} s"
+        locations: list[Location] = self._gather([actor.locate.remote() for actor in actors], deadline, late)
+        machines = {"this machine": installed_versions()} | {
+            f"{location.host} (node {location.node[:8]})": location.versions for location in locations
+        }
+        if conflicts := version_conflicts(machines):
+            raise ResourceError(f"{'; '.join(conflicts)}. Install the same versions on every node.")
+        node_order = list(dict.fromkeys(location.node for location in locations))
+        located = sorted(
+            zip(locations, actors, strict=True),
+            key=lambda pair: (node_order.index(pair[0].node), [(len(gpu), gpu) for gpu in pair[0].gpu_ids]),
+        )
+        self._actors = [actor for _, actor in located]
+        starts = []
+        for index, (own, actor) in enumerate(located):
+            nearby = [gpu for peer, _ in located if peer.node == own.node for gpu in peer.gpu_ids]
+            visible = list(dict.fromkeys(own.gpu_ids + nearby))
+            starts.append(actor.start.remote(placement.backend, index, self._actors, visible))
+        self._gather(starts, deadline, late)
+        described: list[AgentInfo] = self.call("describe", deadline=deadline, late=late)
+        self.topology = Topology(placement.agent_of_rank, tuple(agent.island for agent in described))
+        self.agents = [replace(agent, ranks=tuple(self.topology.ranks_of(j))) for j, agent in enumerate(described)]
+
+    def call(self, method: str, *arguments: object, deadline: float = math.inf, late: str = "") -> list[Any]:
+        """Calls a method of every `Agent`. The first failure is raised at once, so that no peer's wait hides it."""
+        return self._gather([actor.call.remote(method, *arguments) for actor in self._actors], deadline, late)
+
+    def _gather(self, calls: Sequence[Any], deadline: float, late: str) -> list[Any]:
+        pending = {call: agent for agent, call in enumerate(calls)}
+        values = {}
+        while pending:
+            finished, _ = ray.wait(list(pending), timeout=_POLL_SECONDS)
+            for call in finished:
+                agent = pending.pop(call)
+                values[agent] = self._value(call, self._names[agent])
+            if pending and time.monotonic() > deadline:
+                raise ResourceError(
+                    f"{late}, with {', '.join(self._names[agent] for agent in pending.values())} still at work."
+                )
+        return [values[agent] for agent in range(len(calls))]
+
+    def _value(self, call: Any, name: str) -> Any:
+        try:
+            reply = ray.get(call)
+        except ray.exceptions.RayError as error:
+            _logger.debug("%s failed", name, exc_info=True)
+            cause = getattr(error, "cause", None)
+            detail = repr(cause) if isinstance(cause, Exception) else str(error).strip().splitlines()[-1]
+            raise ResourceError(
+                f"{name} failed: {detail}. Run 'orch doctor' to test its node, or add -vv for details."
+            ) from error
+        for record in reply.log:
+            logging.getLogger(record.name).log(record.levelno, "%s: %s", name, record.getMessage())
+        if reply.error:
+            raise type(reply.error)(f"{name}: {reply.error}" if len(self._names) > 1 else str(reply.error))
+        return reply.value
+
+
+@contextmanager
+def agent_group(placement: Placement, patience_s: float | None) -> Iterator[AgentGroup]:
+    """Takes all the run's GPUs at once, waiting up to `patience_s` for them."""
+    resource = "GPU" if placement.backend == "cuda" else "CPU"
+    selectors = [{"ray.io/node-id": node.id} if node.id else {} for node, _ in placement.seats]
+    with ExitStack() as cleanup:
+        bundles = placement_group([{resource: 1} for _ in selectors], bundle_label_selector=selectors)
+        cleanup.callback(remove_placement_group, bundles)
+        _await_bundles(bundles, placement, resource, patience_s)
+        remote_class = ray.remote(AgentActor)
+        actors = []
+        for index in range(len(selectors)):
+            actor = remote_class.options(
+                num_cpus=int(resource == "CPU"),
+                num_gpus=int(resource == "GPU"),
+                max_concurrency=2,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(bundles, index),
+            ).remote(logging.getLogger("orch").getEffectiveLevel())
+            cleanup.callback(ray.kill, actor)
+            actors.append(actor)
+        yield AgentGroup(actors, placement)
+
+
+def _await_bundles(bundles: Any, placement: Placement, resource: str, patience_s: float | None) -> None:
+    hosts = ", ".join(dict.fromkeys(node.host for node, _ in placement.seats))
+    wanted = f"{len(placement.seats)} free {resource} on {hosts}"
+    started, announced = time.monotonic(), False
+    while not bundles.wait(1):
+        waited = time.monotonic() - started
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        if lost := [node.host for node, _ in placement.seats if node.id and node.id not in alive]:
+            raise ResourceError(f"The node on {lost[0]} left the cluster while the run waited for it. Submit again.")
+        if patience_s and waited > patience_s:
+            raise ResourceError(f"The run waited {patience_s:g} s for {wanted}. Try later, or raise --timeout.")
+        if waited > _QUIET_WAIT_SECONDS and not announced:
+            _logger.warning("Waiting for %s.", wanted)
+            announced = True

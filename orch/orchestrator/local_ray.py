@@ -1,0 +1,83 @@
+"""The conditions under which orch starts a Ray of its own: on loopback, and leaving nothing behind."""
+
+import os
+import secrets
+import site
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
+
+from orch.home import orch_home
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    previous = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in previous.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+class PrivateRay:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.processes: list[psutil.Process] = []
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Ray processes started inside get a private home, and are ended on the way out of `private_ray`."""
+        # Without this file, Ray asks cloud metadata services where it runs, even with statistics off.
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        variables = {
+            "HOME": str(self.folder),
+            "ORCH_HOME": str(orch_home()),
+            "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
+        before = psutil.Process().children()
+        # Ray read the variable above when it was imported, perhaps by the caller.
+        listened_beyond_loopback, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        try:
+            with environment(variables):
+                yield
+        finally:
+            ray_constants.ENABLE_RAY_CLUSTER = listened_beyond_loopback
+            self.processes += (child for child in psutil.Process().children() if child not in before)
+
+    def note_descendants(self) -> None:
+        """Called before a shutdown, after which they could no longer be traced."""
+        for process in list(self.processes):
+            with suppress(psutil.NoSuchProcess):
+                self.processes += process.children(recursive=True)
+
+
+@contextmanager
+def private_ray() -> Iterator[PrivateRay]:
+    # Not under TMPDIR: Ray's socket paths must stay within 107 bytes.
+    parent = os.environ.get("RAY_TMPDIR", "/tmp")
+    with (
+        TemporaryDirectory(prefix="orch-", dir=parent, ignore_cleanup_errors=True) as folder,
+        environment({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}),
+    ):
+        AuthenticationTokenLoader.instance().reset_cache()
+        private = PrivateRay(Path(folder))
+        try:
+            yield private
+        finally:
+            private.note_descendants()
+            for process in private.processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            AuthenticationTokenLoader.instance().reset_cache()

@@ -1,0 +1,118 @@
+"""Decides which back end and nodes a run gets, and how its ranks spread over them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from orch.errors import PlacementError
+from orch.records import Settings
+from orch.words import counted, describe_placement
+
+
+class Node(NamedTuple):
+    id: str  # empty for orch's own Ray, which has not started yet
+    host: str
+    names: frozenset[str]
+    cpus: int
+    gpus: int
+    free_cpus: int
+    free_gpus: int
+
+
+class Placement(NamedTuple):
+    backend: str
+    seats: tuple[tuple[Node, int], ...]  # for each agent in rank order, its node and how many ranks it hosts
+
+    @property
+    def agent_of_rank(self) -> tuple[int, ...]:
+        return tuple(agent for agent, (_, ranks) in enumerate(self.seats) for _ in range(ranks))
+
+    def summary(self) -> str:
+        gpus = len(self.seats) if self.backend == "cuda" else 0
+        return describe_placement(len(self.agent_of_rank), gpus, len({node for node, _ in self.seats}))
+
+
+def place(ranks: int, settings: Settings, nodes: Sequence[Node], own_cluster: bool) -> Placement:
+    """Refuses a request that the cluster could never meet, however long it waited."""
+    nodes = _allowed(nodes, settings)
+    may_share = settings.share or (own_cluster and not settings.exclusive)
+    has_gpus = any(node.gpus for node in nodes)
+    if settings.backend == "cpu" or (settings.backend == "auto" and not has_gpus and may_share):
+        usable = sorted((node for node in nodes if node.cpus), key=lambda node: not node.free_cpus)
+        chosen = _first(usable, settings.nodes or 1, ranks, "a CPU")
+        return Placement("cpu", tuple(zip(chosen, _spread(ranks, [1] * len(chosen)), strict=True)))
+    if not has_gpus:
+        where = "This machine" if own_cluster else "The cluster"
+        instead = "Leave out --exclusive" if own_cluster and settings.backend == "auto" else "Use --backend cpu"
+        raise PlacementError(f"{where} has no GPU that the run may use. {instead} to check the plan without one.")
+    usable = sorted((node for node in nodes if node.gpus), key=lambda node: (-node.free_gpus, -node.gpus))
+    chosen = _choose_gpu_nodes(usable, ranks, settings)
+    gpus = sum(node.gpus for node in chosen)
+    if gpus < ranks and not may_share:
+        sharing = "Leave out --exclusive" if own_cluster else "Use --share"
+        raise PlacementError(
+            f"The plan needs {ranks} GPUs, and {counted(len(chosen), 'node')} can offer {gpus}. "
+            f"{sharing} to let ranks share them, or add GPUs."
+        )
+    limits = [node.gpus for node in chosen]
+    counts = _spread(ranks, limits) if gpus < ranks else _spread_evenly(ranks, limits)
+    seats = [
+        (node, hosted)
+        for node, count in zip(chosen, counts, strict=True)
+        for hosted in _spread(count, [1] * min(count, node.gpus))
+    ]
+    return Placement("cuda", tuple(seats))
+
+
+def _allowed(nodes: Sequence[Node], settings: Settings) -> list[Node]:
+    def named(node: Node, names: Sequence[str]) -> bool:
+        return not {name.lower() for name in node.names}.isdisjoint(name.lower() for name in names)
+
+    for name in settings.on:
+        if not any(named(node, [name]) for node in nodes):
+            hosts = ", ".join(sorted({node.host for node in nodes}))
+            raise PlacementError(f"--on {name} names no live node. The hosts are {hosts}.")
+    allowed = [
+        node for node in nodes if (not settings.on or named(node, settings.on)) and not named(node, settings.exclude)
+    ]
+    if not allowed:
+        raise PlacementError("--exclude leaves no node to run on. Exclude fewer.")
+    return allowed
+
+
+def _first(nodes: list[Node], count: int, ranks: int, having: str) -> list[Node]:
+    if count > ranks:
+        raise PlacementError(f"--nodes {count} is more than the plan's {counted(ranks, 'rank')}. Ask for fewer nodes.")
+    if count > len(nodes):
+        raise PlacementError(
+            f"The run needs {counted(count, 'node')} with {having}, and the cluster has {len(nodes)}. "
+            "Start more nodes and give --address, or ask for fewer."
+        )
+    return nodes[:count]
+
+
+def _choose_gpu_nodes(nodes: list[Node], ranks: int, settings: Settings) -> list[Node]:
+    """The fewest nodes that give each rank a GPU. Idle ones are preferred if they are enough."""
+    largest_first = sorted(nodes, key=lambda node: -node.gpus)
+    counts = [settings.nodes] if settings.nodes else range(1, min(len(nodes), ranks) + 1)
+    for count in counts:
+        for order in (nodes, largest_first):
+            chosen = _first(order, count, ranks, "a GPU")
+            if sum(node.gpus for node in chosen) >= ranks:
+                return sorted(chosen, key=lambda node: -node.gpus)
+    return chosen
+
+
+def _spread(ranks: int, weights: list[int]) -> list[int]:
+    """In proportion to the weights, and at least one each."""
+    counts = [1] * len(weights)
+    for _ in range(ranks - len(weights)):
+        counts[min(range(len(counts)), key=lambda j: counts[j] / weights[j])] += 1
+    return counts
+
+
+def _spread_evenly(ranks: int, limits: list[int]) -> list[int]:
+    """Plans for several nodes expect as many ranks on each."""
+    counts = [0] * len(limits)
+    for _ in range(ranks):
+        counts[min((j for j, limit in enumerate(limits) if counts[j] < limit), key=counts.__getitem__)] += 1
+    return counts

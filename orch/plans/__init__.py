@@ -1,0 +1,1 @@
+"""Plans: the readers, the IR, the checker, lowering and the built-in algorithms."""

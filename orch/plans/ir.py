@@ -1,0 +1,235 @@
+"""The immutable form of a plan. Every table lookup of the file formats is already resolved."""
+
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from msgspec import Struct
+
+
+class Buffer(StrEnum):
+    INPUT = "input"
+    OUTPUT = "output"
+    SCRATCH = "scratch"
+    # Scratch in packet form. It has its own memory, so plain data can never pass for a ready flag.
+    PACKETS = "packets"
+    STAGING = "staging"  # added by lowering, for data on its way between islands
+
+
+USER_BUFFERS = (Buffer.INPUT, Buffer.OUTPUT)
+
+
+class Site(NamedTuple):
+    """An op's place in the plan's file."""
+
+    rank: int
+    block: int
+    op: int
+    inner: int | None = None  # its position inside a pipeline
+
+    @classmethod
+    def added(cls, rank: int) -> "Site":
+        """The place of an op that lowering adds."""
+        return cls(rank, -1, 0)
+
+    def __str__(self) -> str:
+        if self.block < 0:
+            return f"rank {self.rank}, a step that orch added"
+        inner = "" if self.inner is None else f".{self.inner}"
+        return f"rank {self.rank}, thread block {self.block}, op {self.op}{inner}"
+
+
+class Operand(NamedTuple):
+    rank: int
+    buffer: Buffer
+    chunk: int
+
+    def describe(self, chunks: int = 1) -> str:
+        span = f"chunk {self.chunk}" if chunks == 1 else f"chunks {self.chunk} to {self.chunk + chunks - 1}"
+        name = "scratch packet" if self.buffer is Buffer.PACKETS else self.buffer
+        return f"{name} {span} of rank {self.rank}"
+
+
+class Move(NamedTuple):
+    """Reduces its sources in order and stores the result in every destination."""
+
+    sources: tuple[Operand, ...]
+    destinations: tuple[Operand, ...]
+    chunks: int
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.sources + self.destinations
+
+    @property
+    def has_packets(self) -> bool:
+        return any(operand.buffer is Buffer.PACKETS for operand in self.operands)
+
+
+class Counter(NamedTuple):
+    """One end of a link, a semaphore or a barrier. It lives on `owner`, and `sender` adds to it."""
+
+    owner: int
+    kind: str  # memory, port, semaphore, barrier, or island for the barrier around a launch
+    sender: int
+    number: int
+
+    def describe(self) -> str:
+        if self.kind in ("semaphore", "barrier"):
+            return f"{self.kind} {self.number} of rank {self.owner}"
+        if self.kind == "island":
+            return f"rank {self.sender} to reach the barrier around the launch"
+        return f"a signal from rank {self.sender} ({self.kind} link {self.number} between them)"
+
+
+class Share(NamedTuple):
+    """The part of each operand that one block of a group handles."""
+
+    position: int = 0
+    blocks: int = 1
+
+
+WHOLE = Share()
+
+
+class BaseOp(Struct, frozen=True):
+    site: Site
+    name: str  # as the v2 dialect spells it
+
+    def describe(self) -> str:
+        return f"{self.site} ({self.name})"
+
+
+class Transfer(BaseOp, frozen=True):
+    """Any op that moves data. Its moves are concurrent."""
+
+    moves: tuple[Move, ...]
+    share: Share = WHOLE
+    reduction: str = "sum"
+    ports: tuple[Counter, ...] = ()  # for each move, the far end of the port channel that carries it
+
+    @property
+    def waits_for_packets(self) -> bool:
+        """A port's `ppkt` copies packets as they are. Every other op waits for their flags."""
+        return not (self.ports and self.name == "ppkt")
+
+    @property
+    def signals(self) -> tuple[Counter, ...]:
+        return self.ports if self.name in ("pws", "pwsf") else ()
+
+
+class Post(BaseOp, frozen=True):
+    """A signal or a semaphore's release: adds one to each counter."""
+
+    counters: tuple[Counter, ...]
+
+
+class Take(BaseOp, frozen=True):
+    """A wait or a semaphore's acquire: the n-th returns once its counter has reached n."""
+
+    counters: tuple[Counter, ...]
+
+
+class Flush(BaseOp, frozen=True):
+    counters: tuple[Counter, ...]
+
+
+class Nop(BaseOp, frozen=True):
+    """A barrier of the block's threads."""
+
+
+class Barrier(BaseOp, frozen=True):
+    number: int
+    blocks: int
+
+    @property
+    def counter(self) -> Counter:
+        return Counter(self.site.rank, "barrier", self.blocks, self.number)
+
+
+SimpleOp = Transfer | Post | Take | Flush | Nop | Barrier
+
+
+class Pipeline(BaseOp, frozen=True):
+    unit_bytes: int
+    chunks: int
+    ops: tuple[SimpleOp, ...]
+
+
+Op = SimpleOp | Pipeline
+
+
+def simple_ops(ops: Iterable[Op]) -> Iterator[SimpleOp]:
+    for op in ops:
+        if isinstance(op, Pipeline):
+            yield from op.ops
+        else:
+            yield op
+
+
+class Block(Struct, frozen=True):
+    rank: int
+    ops: tuple[Op, ...]
+
+
+class RankSpec(NamedTuple):
+    """A rank's buffer lengths in chunks, and the starting values of its semaphores."""
+
+    input: int
+    output: int
+    scratch: int
+    semaphores: tuple[int, ...] = ()
+
+    def chunks(self, buffer: Buffer) -> int:
+        return self.input if buffer is Buffer.INPUT else self.output if buffer is Buffer.OUTPUT else self.scratch
+
+
+NO_SIZE_LIMIT = 2**64 - 1
+
+
+class Plan(Struct, frozen=True, kw_only=True, dict=True):
+    """A schedule plan. Its public attributes are `name`, `collective`, `ranks`, `inplace` and `digest`."""
+
+    name: str
+    collective: str
+    inplace: bool
+    specs: tuple[RankSpec, ...]
+    blocks: tuple[Block, ...]
+    protocol: str = "Simple"
+    threads: int = 1024
+    double_scratch: bool = False
+    reuse_resources: bool = False
+    alignment: int = 16
+    min_size: int = 0
+    max_size: int = NO_SIZE_LIMIT
+    dialect: str = "v2"
+    origin: str = ""  # the path as given
+    digest: str = ""  # of the content, however the file was saved
+    source: bytes = b""
+
+    def __repr__(self) -> str:
+        return f"Plan(name={self.name!r}, collective={self.collective!r}, ranks={self.ranks})"
+
+    @property
+    def ranks(self) -> int:
+        return len(self.specs)
+
+    @cached_property
+    def transfers(self) -> tuple[Transfer, ...]:
+        return tuple(op for block in self.blocks for op in simple_ops(block.ops) if isinstance(op, Transfer))
+
+    @cached_property
+    def pipelines(self) -> tuple[Pipeline, ...]:
+        return tuple(op for block in self.blocks for op in block.ops if isinstance(op, Pipeline))
+
+    @cached_property
+    def reductions(self) -> frozenset[str]:
+        return frozenset(op.reduction for op in self.transfers if any(len(m.sources) > 1 for m in op.moves))
+
+    @property
+    def reduction(self) -> str:
+        return min(self.reductions, default="sum")
+
+    def initial_count(self, counter: Counter) -> int:
+        return self.specs[counter.owner].semaphores[counter.number] if counter.kind == "semaphore" else 0

@@ -1,0 +1,96 @@
+"""From chunks to bytes at one message size.
+
+All chunks have the same length, a multiple of 16 bytes, so a part may end in padding. Executors keep
+the padding in memory of their own. A plan therefore means the same at every size.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from orch.plans.collectives import collective_of
+from orch.plans.ir import Buffer, Move, Op, Pipeline, Plan, Share, SimpleOp
+
+UNIT = 16  # bytes in one vector access, and the granule of all byte arithmetic
+PACKET_DATA_BYTES = {"ll16": 8, "ll8": 4}
+# Flags run from 1 to this and wrap. It is even, so the halves of double scratch keep alternating.
+FLAG_PERIOD = 2**32 - 2
+
+Window = tuple[int, int] | None  # the bytes of each operand that one pipeline round handles
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def chunks_per_part(plan: Plan) -> int:
+    return plan.specs[0].input // collective_of(plan).parts(Buffer.INPUT, plan.ranks)
+
+
+@dataclass(frozen=True)
+class Layout:
+    part_bytes: int
+    chunk_bytes: int
+    chunks_per_part: int
+    input_parts: int
+    output_parts: int
+
+    @classmethod
+    def of(cls, plan: Plan, size: int) -> "Layout":
+        """`size` counts as in nccl-tests, and holds whole elements for each rank."""
+        collective, per_part = collective_of(plan), chunks_per_part(plan)
+        part_bytes = size // collective.parts_in_message(plan.ranks)
+        return cls(
+            part_bytes,
+            round_up(ceil_div(part_bytes, per_part), UNIT),
+            per_part,
+            collective.parts(Buffer.INPUT, plan.ranks),
+            collective.parts(Buffer.OUTPUT, plan.ranks),
+        )
+
+    @property
+    def padded_part_bytes(self) -> int:
+        return self.chunk_bytes * self.chunks_per_part
+
+    def parts(self, buffer: Buffer) -> int:
+        return self.input_parts if buffer is Buffer.INPUT else self.output_parts
+
+    def buffer_bytes(self, buffer: Buffer) -> int:
+        return self.parts(buffer) * self.part_bytes
+
+
+def usable_size(plan: Plan, size: int, element_bytes: int) -> int:
+    """Rounds down to whole elements for each rank."""
+    return size - size % (element_bytes * collective_of(plan).parts_in_message(plan.ranks))
+
+
+def share_span(length: int, share: Share) -> tuple[int, int]:
+    """Cuts in proportion, so the cuts of different groups fall in the same order at every size."""
+    units = length // UNIT
+    return units * share.position // share.blocks * UNIT, units * (share.position + 1) // share.blocks * UNIT
+
+
+def windowed(span: tuple[int, int], move: Move, window: Window) -> tuple[int, int]:
+    """Narrows a block's share to a pipeline round. Packet moves ignore rounds."""
+    if window is None or move.has_packets:
+        return span
+    first, last = span
+    return min(first + window[0], last), min(first + window[1], last)
+
+
+def rounds(pipeline: Pipeline, chunk_bytes: int) -> int:
+    return ceil_div(pipeline.chunks * chunk_bytes, pipeline.unit_bytes)
+
+
+def unrolled(ops: Iterable[Op], chunk_bytes: int) -> Iterator[tuple[SimpleOp, Window]]:
+    """The ops in the order that a block runs them."""
+    for op in ops:
+        if isinstance(op, Pipeline):
+            for start in range(0, rounds(op, chunk_bytes) * op.unit_bytes, op.unit_bytes):
+                for inner in op.ops:
+                    yield inner, (start, start + op.unit_bytes)
+        else:
+            yield op, None

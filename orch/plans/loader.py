@@ -1,0 +1,64 @@
+"""From a file to a `Plan`."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from orch.errors import PlanError
+from orch.plans.document import Node, parse_document
+from orch.plans.ir import Plan
+from orch.plans.limits import MAX_FILE_BYTES, MAX_OPS, MAX_RANKS
+from orch.plans.v1 import read_v1
+from orch.plans.v2 import read_v2
+
+PlanLike = Plan | str | os.PathLike[str]
+
+
+def load(path: str | os.PathLike[str]) -> Plan:
+    """Reads a plan of either dialect. Raises `PlanError`, naming the place, if it cannot be read."""
+    origin = os.fsencode(path).decode(errors="replace")
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise PlanError(f"{origin}: cannot read the plan: {error.strerror}. Check the path.") from None
+    return parse_plan(data, origin)
+
+
+def as_plan(plan: PlanLike) -> Plan:
+    return plan if isinstance(plan, Plan) else load(plan)
+
+
+def parse_plan(data: bytes, origin: str) -> Plan:
+    if len(data) > MAX_FILE_BYTES:
+        raise PlanError(
+            f"{origin}: the file is over the limit of {MAX_FILE_BYTES >> 20} MiB. If it is a plan, "
+            "save it without indentation."
+        )
+    document = parse_document(data, origin)
+    root = Node(document, f"{origin}:")
+    ranks = len(root.items("gpus"))
+    if not 1 <= ranks <= MAX_RANKS:
+        raise root.error(f"'gpus' lists {ranks} ranks. A plan has from 1 up to the limit of {MAX_RANKS}.")
+    if _count_ops(root.items("gpus")) > MAX_OPS:
+        raise root.error(f"the plan has over {MAX_OPS:,} ops and thread blocks, which is the limit. Use fewer.")
+    gpus = root.children("gpus", "rank")
+    if "input_chunks" not in gpus[0] and "inputChunks" not in gpus[0]:
+        raise gpus[0].error("it has neither 'input_chunks' (v2) nor 'inputChunks' (v1). Is this an MSCCL++ plan?")
+    plan = (read_v2 if "input_chunks" in gpus[0] else read_v1)(root, gpus)
+    canonical = json.dumps(document, sort_keys=True, separators=(",", ":"))
+    return replace(plan, origin=origin, source=data, digest=hashlib.sha256(canonical.encode()).hexdigest())
+
+
+def _count_ops(gpus: list[Any]) -> int:
+    """Counts before anything is built, so that an oversized plan is refused quickly."""
+    count, level = 0, gpus
+    for key in ("threadblocks", "ops", "ops"):
+        lists = (node.get(key) for node in level if isinstance(node, dict))
+        level = [item for items in lists if isinstance(items, list) for item in items]
+        count += len(level)
+    return count

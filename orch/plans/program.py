@@ -1,0 +1,86 @@
+"""A plan lowered to a placement: what both executors run."""
+
+from collections import Counter as Tally
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from orch.plans.ir import Block, Buffer, Operand, Plan, SimpleOp, Transfer, simple_ops
+
+
+class Topology(NamedTuple):
+    """An agent's ranks run in one launch. Agents of one island reach each other's memory."""
+
+    agent_of_rank: tuple[int, ...]
+    island_of_agent: tuple[int, ...]
+
+    @classmethod
+    def together(cls, ranks: int) -> "Topology":
+        return cls((0,) * ranks, (0,))
+
+    def ranks_of(self, agent: int) -> list[int]:
+        return [rank for rank, host in enumerate(self.agent_of_rank) if host == agent]
+
+    def island_of(self, rank: int) -> int:
+        return self.island_of_agent[self.agent_of_rank[rank]]
+
+    def island_agents(self, agent: int) -> list[int]:
+        return [peer for peer, island in enumerate(self.island_of_agent) if island == self.island_of_agent[agent]]
+
+
+class Safeguards(Struct, frozen=True):
+    """What orch adds so that a plan is safe. The defaults are for a plan that was not checked."""
+
+    entry_barrier: bool = True
+    exit_barrier: bool = True
+    resize_barrier: bool = True  # an entry barrier, needed only if the size varies between launches
+    fenced_ops: frozenset[str] = frozenset({"rlxsignal", "recpkt", "recspkt"})
+
+
+class Phase(NamedTuple):
+    """Blocks that run together, in one launch on each agent."""
+
+    blocks: tuple[Block, ...]
+
+
+class Message(NamedTuple):
+    source: Operand
+    destination: Operand
+    chunks: int
+
+
+class Exchange(NamedTuple):
+    """Copies between the staging buffers of different islands. Both ends post them in this order."""
+
+    messages: tuple[Message, ...]
+
+
+class Program(Struct, frozen=True, dict=True):
+    plan: Plan
+    topology: Topology
+    stages: tuple[Phase | Exchange, ...]
+    fenced_ops: frozenset[str]
+
+    @property
+    def exchanges(self) -> list[Exchange]:
+        return [stage for stage in self.stages if isinstance(stage, Exchange)]
+
+    def blocks_on(self, agent: int, phase: Phase) -> list[Block]:
+        return [block for block in phase.blocks if self.topology.agent_of_rank[block.rank] == agent]
+
+    def ops(self) -> Iterator[SimpleOp]:
+        for stage in self.stages:
+            if isinstance(stage, Phase):
+                for block in stage.blocks:
+                    yield from simple_ops(block.ops)
+
+    @cached_property
+    def extents(self) -> Tally[tuple[int, Buffer]]:
+        """How many chunks of each rank's buffers the ops reach. Scratch is sized from this."""
+        extents: Tally[tuple[int, Buffer]] = Tally()
+        for move in (move for op in self.ops() if isinstance(op, Transfer) for move in op.moves):
+            for rank, buffer, chunk in move.operands:
+                extents[rank, buffer] = max(extents[rank, buffer], chunk + move.chunks)
+        return extents

@@ -1,0 +1,223 @@
+"""Reads the v1 dialect, from msccl-tools and from MSCCL++ up to v0.7.0."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from orch.plans.catalog import Operands, form_of, summed
+from orch.plans.document import Node
+from orch.plans.ir import (
+    Barrier,
+    Block,
+    Buffer,
+    Counter,
+    Flush,
+    Nop,
+    Operand,
+    Plan,
+    Post,
+    RankSpec,
+    SimpleOp,
+    Site,
+    Take,
+    Transfer,
+)
+from orch.plans.limits import MAX_CHUNKS
+from orch.plans.reading import (
+    Links,
+    OperandBudget,
+    as_packets,
+    complete_specs,
+    far_end,
+    read_buffer,
+    read_group,
+    read_header,
+)
+
+_CHANNEL_TYPES = {"sm": "memory", "memory": "memory", "proxy": "port", "port": "port", "nvls": "switch"}
+# v1's `cpkt` unpacks, the opposite of v2's.
+_LOCAL_AND_REDUCING_OPS = {
+    "copy": "copy",
+    "tpkt": "cpkt",
+    "cpkt": "upkt",
+    "re": "re",
+    "reduce": "re",
+    "rs": "res",
+    "rrc": "rre",
+    "rrcs": "rres",
+    "rpkt": "repkt",
+    "rspkt": "respkt",
+}
+_PUT_OPS = ("put", "pws", "pwsf", "ppkt", "rppkt")
+_OPS = ("nop", "barrier", "signal", "flush", "wait", "get", "glres", *_PUT_OPS, *_LOCAL_AND_REDUCING_OPS)
+
+_Binding = tuple[Buffer, Buffer, str]  # a channel's local buffer, remote buffer and type
+
+
+class _Channel(NamedTuple):
+    peers: tuple[int, ...]
+    remote_buffer: Buffer
+    near_end: Counter
+
+
+def read_v1(root: Node, gpus: list[Node]) -> Plan:
+    header = read_header(root)
+    budget = OperandBudget()
+    specs, blocks = [], []
+    for rank, gpu in enumerate(gpus):
+        gpu.require_id(rank)
+        # `chunkGroups` only shapes uneven chunks, and orch pads chunks evenly.
+        inputs, outputs, scratch = (
+            gpu.number(key, most=MAX_CHUNKS) for key in ("inputChunks", "outputChunks", "scratchChunks")
+        )
+        specs.append(RankSpec(inputs, outputs, scratch))
+        channels = _rank_channels(gpu, rank, len(gpus))
+        for position, block in enumerate(gpu.children("threadblocks", "thread block")):
+            blocks.append(_BlockReader(block, rank, position, channels, budget).read())
+    return Plan(
+        **header,
+        specs=complete_specs(gpus, specs, header["collective"]),
+        blocks=tuple(blocks),
+        double_scratch=header["protocol"] == "LL",
+        dialect="v1",
+    )
+
+
+def _channel_type(node: Node, key: str) -> str:
+    return _CHANNEL_TYPES[node.choice(key, _CHANNEL_TYPES, what="channel type")]
+
+
+def _rank_channels(gpu: Node, rank: int, ranks: int) -> dict[_Binding, list[_Channel]]:
+    channels: dict[_Binding, list[_Channel]] = defaultdict(list)
+    links = Links(rank)
+    for entry in gpu.children("channels", optional=True):
+        kind = _channel_type(entry, "type")
+        if kind == "switch":
+            local = remote = read_buffer(entry, "buff")
+            reach = [read_group(group, ranks) for group in entry.children("rankGroups")]
+        else:
+            local, remote = read_buffer(entry, "srcbuff"), read_buffer(entry, "dstbuff")
+            reach = [(peer,) for peer in entry.numbers("connectedTo", most=ranks - 1)]
+        channels[local, remote, kind] += [_Channel(peers, remote, links.near_end(kind, peers[0])) for peers in reach]
+    return channels
+
+
+class _BlockReader:
+    def __init__(
+        self, block: Node, rank: int, position: int, channels: dict[_Binding, list[_Channel]], budget: OperandBudget
+    ) -> None:
+        block.require_id(position)
+        self._block, self._rank, self._position, self._budget = block, rank, position, budget
+        self._channels: dict[_Binding, list[_Channel]] = {}
+        for entry in block.children("channels", optional=True):
+            binding = read_buffer(entry, "src"), read_buffer(entry, "dst"), _channel_type(entry, "ctype")
+            self._channels.setdefault(binding, []).extend(
+                entry.pick(channels[binding], cid, "cid", "the rank's channels with these buffers and type")
+                for cid in entry.numbers("cids")
+            )
+
+    def read(self) -> Block:
+        nodes = self._block.children("ops", "op")
+        sites = (Site(self._rank, self._position, position) for position in range(len(nodes)))
+        return Block(self._rank, tuple(map(self._op, nodes, sites)))
+
+    def _op(self, node: Node, site: Site) -> SimpleOp:
+        name = node.choice("name", _OPS, what="op")
+        node.place += f" ({name})"
+        if name == "nop":
+            return Nop(site, name)
+        if name == "barrier":
+            return Barrier(site, name, node.number("barrier_id"), node.number("nthread_blocks", least=1))
+        if name == "wait":
+            return Take(site, name, tuple(channel.near_end for channel, _ in self._listed(node, "i")))
+        if name == "signal":
+            return Post(site, name, self._far_ends(node))
+        if name == "flush":
+            return Flush(site, name, self._far_ends(node))
+        return self._transfer(node, site, name)
+
+    def _transfer(self, node: Node, site: Site, name: str) -> Transfer:
+        through_port = name in _PUT_OPS and _channel_type(node, "ctype") == "port"
+        if name in _PUT_OPS:
+            destinations = self._remote(node, "o")
+            pairs = _paired(node, self._local_list(node, "src", len(destinations)), destinations)
+        elif name == "get":
+            sources = self._remote(node, "i")
+            pairs = _paired(node, sources, self._local_list(node, "dst", len(sources)))
+        elif name == "glres":
+            pairs = [(self._group(node, "i", "src"), self._group(node, "o", "dst"))]
+        else:
+            name = _LOCAL_AND_REDUCING_OPS[name]
+            sources, destinations = [self._local(node, "src")], [self._local(node, "dst")]
+            if name in ("rre", "rres"):
+                sources += self._remote(node, "i")
+            elif name.startswith("re"):
+                sources += self._local_list(node, "src", 0)
+            if name in ("res", "rres", "respkt"):
+                destinations += self._remote(node, "o")
+            pairs = [(sources, destinations)]
+        form = form_of(name, through_port)
+        if name in ("pws", "pwsf") and not through_port:
+            raise node.error("this op runs only on a port. Set 'ctype' to 'port', or use put and signal.")
+        chunks = node.number("cnt", most=MAX_CHUNKS)
+        moves = tuple(
+            summed(_in_form(node, sources, form.sources), _in_form(node, destinations, form.destinations), chunks)
+            for sources, destinations in pairs
+        )
+        self._budget.spend(node, sum(len(move.operands) for move in moves))
+        return Transfer(site, name, moves, ports=self._far_ends(node) if through_port else ())
+
+    def _listed(self, node: Node, side: str) -> list[tuple[_Channel, Node]]:
+        """The channels of `i_cids` or `o_cids`, each with its entry there."""
+        buffers = node.child(f"{side}_buff")
+        first, second, kind = (read_buffer(buffers, "src"), read_buffer(buffers, "dst"), _channel_type(node, "ctype"))
+        if kind == "switch":
+            raise node.error("only glres runs on an nvls channel. Use a memory or port channel.")
+        # msccl-tools writes the buffers of a read as (remote, local).
+        swapped = self._channels.get((second, first, kind), []) if side == "i" else []
+        table = self._channels.get((first, second, kind), swapped)
+        table_name = f"the block's {kind} channels from {first} to {second}"
+        return [
+            (entry.pick(table, entry.number("id"), "id", table_name), entry)
+            for entry in node.children(f"{side}_cids", optional=True)
+        ]
+
+    def _far_ends(self, node: Node) -> tuple[Counter, ...]:
+        return tuple(far_end(channel.near_end) for channel, _ in self._listed(node, "o"))
+
+    def _remote(self, node: Node, side: str) -> list[Operand]:
+        return [
+            Operand(channel.peers[0], channel.remote_buffer, entry.number("off"))
+            for channel, entry in self._listed(node, side)
+        ]
+
+    def _group(self, node: Node, side: str, end: str) -> list[Operand]:
+        _, buffer, chunk = self._local(node, end)
+        entry = node.pick(node.children(f"{side}_cids"), 0, "entry", f"'{side}_cids'")
+        table = self._channels.get((buffer, buffer, "switch"), [])
+        channel = entry.pick(table, entry.number("id"), "id", f"the block's nvls channels on {buffer}")
+        return [Operand(rank, buffer, chunk) for rank in channel.peers]
+
+    def _local(self, node: Node, end: str) -> Operand:
+        return Operand(self._rank, read_buffer(node, f"{end}buff"), node.number(f"{end}off"))
+
+    def _local_list(self, node: Node, end: str, count: int) -> list[Operand]:
+        """The oldest revision has no list: its single operand serves all `count` channels."""
+        if f"{end}s" not in node:
+            return [self._local(node, end)] * count if count else []
+        entries = node.children(f"{end}s")
+        return [Operand(self._rank, read_buffer(entry, "buff"), entry.number("off")) for entry in entries]
+
+
+def _paired(
+    node: Node, sources: list[Operand], destinations: list[Operand]
+) -> list[tuple[list[Operand], list[Operand]]]:
+    if len(sources) != len(destinations) or not sources:
+        raise node.error(f"it has {len(sources)} sources for {len(destinations)} destinations. Pair them up.")
+    return [([source], [destination]) for source, destination in zip(sources, destinations, strict=True)]
+
+
+def _in_form(node: Node, operands: list[Operand], roles: Operands) -> list[Operand]:
+    return [
+        as_packets(node, operand) if (role := roles.role(position)) and role.packed else operand
+        for position, operand in enumerate(operands)
+    ]

@@ -1,0 +1,246 @@
+"""Reads the v2 dialect, which current MSCCL++ writes."""
+
+from collections import defaultdict
+from typing import TypeVar
+
+from orch.plans.catalog import FORMS, Operands, Role, form_of, summed
+from orch.plans.document import Node
+from orch.plans.ir import (
+    WHOLE,
+    Barrier,
+    Block,
+    Buffer,
+    Counter,
+    Flush,
+    Move,
+    Nop,
+    Op,
+    Operand,
+    Pipeline,
+    Plan,
+    Post,
+    RankSpec,
+    Share,
+    SimpleOp,
+    Site,
+    Take,
+    Transfer,
+)
+from orch.plans.limits import MAX_CHUNKS
+from orch.plans.reading import (
+    Links,
+    OperandBudget,
+    as_packets,
+    complete_specs,
+    far_end,
+    read_buffer,
+    read_group,
+    read_header,
+)
+
+T = TypeVar("T")
+_LINK_TYPES = ("memory", "port")
+_CHANNEL_TYPES = (*_LINK_TYPES, "switch")
+_CONTROL_OPS = ("nop", "barrier", "signal", "wait", "rlxsignal", "rlxwait", "flush", "sem_release", "sem_acquire")
+_OPS = dict.fromkeys((*_CONTROL_OPS, *FORMS, "pipeline"))
+_REACH_KEYS = {"local": "type", "remote": "buffer_id", "group": "switch_channel_id"}
+
+
+def read_v2(root: Node, gpus: list[Node]) -> Plan:
+    header = read_header(root)
+    budget = OperandBudget()
+    ranks = [_Rank(gpu, rank, len(gpus)) for rank, gpu in enumerate(gpus)]
+    blocks = [
+        _BlockReader(block, position, rank, budget).read()
+        for gpu, rank in zip(gpus, ranks, strict=True)
+        for position, block in enumerate(gpu.children("threadblocks", "thread block"))
+    ]
+    return Plan(
+        **header,
+        specs=complete_specs(gpus, [rank.spec for rank in ranks], header["collective"]),
+        blocks=tuple(blocks),
+        double_scratch=root.flag("use_double_scratch_buffer", False),
+        reuse_resources=root.flag("reuse_resources", False),
+        alignment=root.number("buffer_alignment", 16, least=1),
+    )
+
+
+class _Rank:
+    """The tables that a rank's blocks point into."""
+
+    def __init__(self, gpu: Node, rank: int, ranks: int) -> None:
+        gpu.require_id(rank)
+        self.rank = rank
+        self.spec = RankSpec(
+            gpu.number("input_chunks", most=MAX_CHUNKS),
+            gpu.number("output_chunks", most=MAX_CHUNKS),
+            gpu.number("scratch_chunks", most=MAX_CHUNKS),
+            tuple(semaphore.number("init_value") for semaphore in gpu.children("semaphores", optional=True)),
+        )
+        self.remote_buffers = [
+            (remote.number("rank", most=ranks - 1), read_buffer(remote, "type"))
+            for remote in gpu.children("remote_buffers", optional=True)
+        ]
+        self.links: dict[str, list[Counter]] = defaultdict(list)
+        self.groups: list[tuple[tuple[int, ...], Buffer]] = []
+        links = Links(rank)
+        for entry in gpu.children("channels", optional=True):
+            kind = entry.choice("channel_type", _CHANNEL_TYPES)
+            if kind == "switch":
+                buffer = read_buffer(entry, "buff" if "buff" in entry else "buffer_type")
+                self.groups += [(read_group(group, ranks), buffer) for group in entry.children("rank_groups")]
+            else:
+                peers = entry.numbers("connected_to", most=ranks - 1)
+                self.links[kind] += [links.near_end(kind, peer) for peer in peers]
+
+
+def _follow(node: Node, key: str, table: list[T], table_name: str) -> list[T]:
+    return [node.pick(table, position, f"{key} entry", table_name) for position in node.numbers(key)]
+
+
+class _BlockReader:
+    def __init__(self, block: Node, position: int, rank: _Rank, budget: OperandBudget) -> None:
+        block.require_id(position)
+        self._block, self._position, self._rank, self._budget = block, position, rank, budget
+        self._links: dict[str, list[Counter]] = defaultdict(list)
+        self._groups: list[tuple[tuple[int, ...], Buffer]] = []
+        self._remote_buffers: dict[str, list[tuple[int, Buffer]]] = defaultdict(list)
+        for entry in block.children("channels", optional=True):
+            kind = entry.choice("channel_type", _CHANNEL_TYPES)
+            if kind == "switch":
+                self._groups += _follow(entry, "channel_ids", rank.groups, "the rank's switch channels")
+            else:
+                self._links[kind] += _follow(entry, "channel_ids", rank.links[kind], f"the rank's {kind} channels")
+        for entry in block.children("remote_buffer_refs", optional=True):
+            self._remote_buffers[entry.choice("access_channel_type", _CHANNEL_TYPES)] += _follow(
+                entry, "remote_buffer_ids", rank.remote_buffers, "the rank's remote_buffers"
+            )
+
+    def read(self) -> Block:
+        ops: list[Op] = []
+        for position, node in enumerate(self._block.children("ops", "op")):
+            site = Site(self._rank.rank, self._position, position)
+            name = node.choice("name", _OPS, what="op")
+            ops.append(self._pipeline(node, site) if name == "pipeline" else self._op(node, site, name))
+        return Block(self._rank.rank, tuple(ops))
+
+    def _pipeline(self, node: Node, site: Site) -> Pipeline:
+        context = node.child("iter_context")
+        unit = context.number("unit_size", least=16, most=1 << 48)
+        if unit % 16:
+            raise context.error(f"'unit_size' is {unit}. Give a multiple of 16 bytes.")
+        ops = []
+        for position, inner in enumerate(node.children("ops", "inner op")):
+            name = inner.choice("name", _OPS, what="op")
+            if name == "pipeline":
+                raise inner.error("pipelines do not nest. Move its ops into the outer pipeline.")
+            ops.append(self._op(inner, site._replace(inner=position), name))
+        return Pipeline(site, "pipeline", unit, context.number("num_chunks", least=1, most=MAX_CHUNKS), tuple(ops))
+
+    def _op(self, node: Node, site: Site, name: str) -> SimpleOp:
+        if name == "nop":
+            return Nop(site, name)
+        node.place += f" ({name})"
+        if name in FORMS:
+            return self._transfer(node, site, name)
+        if name == "barrier":
+            return Barrier(site, name, node.number("barrier_id"), node.number("num_threadblocks", least=1))
+        if name in ("sem_release", "sem_acquire"):
+            ids = node.numbers("semaphore_ids")
+            for number in ids:
+                node.pick(self._rank.spec.semaphores, number, "semaphore id", "the rank's semaphores")
+            semaphores = tuple(Counter(site.rank, "semaphore", site.rank, number) for number in ids)
+            return Post(site, name, semaphores) if name == "sem_release" else Take(site, name, semaphores)
+        near_ends = self._channels(node, node.choice("channel_type", ("port",) if name == "flush" else _LINK_TYPES))
+        if name in ("wait", "rlxwait"):
+            return Take(site, name, tuple(near_ends))
+        return (Flush if name == "flush" else Post)(site, name, tuple(map(far_end, near_ends)))
+
+    def _channels(self, node: Node, kind: str) -> list[Counter]:
+        return _follow(node, "channel_ids", self._links[kind], f"the block's {kind} channels")
+
+    def _transfer(self, node: Node, site: Site, name: str) -> Transfer:
+        allowed = FORMS[name].channel_types
+        kind = node.choice("channel_type", allowed) if len(allowed) > 1 else allowed[0] if allowed else ""
+        form = form_of(name, kind == "port")
+        if name == "glre" and "src_buff" not in node:
+            node = _with_operand_lists(node)
+        sources = self._operands(node, "src_buff", form.sources, kind)
+        destinations = self._operands(node, "dst_buff", form.destinations, kind)
+        if name == "rppkt" and kind == "port":
+            sources *= len(destinations)
+        elif not form.paired:
+            sources, destinations = [_joined(node, sources)], [_joined(node, destinations)]
+        if len(sources) != len(destinations):
+            raise node.error(f"it has {len(sources)} sources for {len(destinations)} destinations. Pair them up.")
+        moves = tuple(
+            summed(source[0], destination[0], _joined(node, [source, destination])[1])
+            for source, destination in zip(sources, destinations, strict=True)
+        )
+        ports = self._ports(node, moves) if kind == "port" else ()
+        return Transfer(site, name, moves, _share(node), node.choice("reduce_op", ("sum", "min", "max"), "sum"), ports)
+
+    def _ports(self, node: Node, moves: tuple[Move, ...]) -> tuple[Counter, ...]:
+        ports = tuple(map(far_end, self._channels(node, "port")))
+        peers, receivers = [port.owner for port in ports], [move.destinations[0].rank for move in moves]
+        if peers != receivers:
+            raise node.error(
+                f"its channels lead to ranks {peers} but its destinations are on ranks {receivers}. "
+                "List one channel to each destination's rank, in the same order."
+            )
+        return ports
+
+    def _operands(self, node: Node, key: str, roles: Operands, kind: str) -> list[tuple[list[Operand], int]]:
+        """Each entry's operands, of which a group has several, and its length in chunks."""
+        entries = node.children(key)
+        least = len(roles.leading)
+        if len(entries) < least or (len(entries) > least and not roles.further):
+            count = f"{'at least' if roles.further else 'exactly'} {least}"
+            raise node.error(f"'{key}' has {len(entries)} entries. This op takes {count}.")
+        return [
+            (self._operand(entry, role, kind), entry.number("size", most=MAX_CHUNKS))
+            for position, entry in enumerate(entries)
+            if (role := roles.role(position))
+        ]
+
+    def _operand(self, entry: Node, role: Role, kind: str) -> list[Operand]:
+        key = _REACH_KEYS[role.reach]
+        if key not in entry:
+            raise entry.error(f"this op takes a {role.reach} operand here. Give it a '{key}'.")
+        if role.reach == "local":
+            ranks: tuple[int, ...] = (self._rank.rank,)
+            buffer = read_buffer(entry, key)
+        elif role.reach == "remote":
+            table_name = f"the block's {kind} remote_buffer_ids"
+            peer, buffer = entry.pick(self._remote_buffers[kind], entry.number(key), key, table_name)
+            ranks = (peer,)
+        else:
+            ranks, buffer = entry.pick(self._groups, entry.number(key), key, "the block's switch channels")
+        self._budget.spend(entry, len(ranks))
+        index = entry.number("index")
+        operands = [Operand(rank, buffer, index) for rank in ranks]
+        return [as_packets(entry, operand) for operand in operands] if role.packed else operands
+
+
+def _joined(node: Node, entries: list[tuple[list[Operand], int]]) -> tuple[list[Operand], int]:
+    lengths = {chunks for _, chunks in entries}
+    if len(lengths) > 1:
+        raise node.error(f"its operands have the sizes {sorted(lengths)}. Give them all the same 'size'.")
+    return [operand for operands, _ in entries for operand in operands], lengths.pop()
+
+
+def _share(node: Node) -> Share:
+    if "tbg_info" not in node:
+        return WHOLE
+    info = node.child("tbg_info")
+    blocks = info.number("tbg_size", least=1, most=MAX_CHUNKS)
+    return Share(info.number("tb_id", most=blocks - 1), blocks)
+
+
+def _with_operand_lists(node: Node) -> Node:
+    """`glre` spells its operands in keys of its own."""
+    channels = node.numbers("channel_ids")
+    if len(channels) != 1:
+        raise node.error(f"'channel_ids' has {len(channels)} entries. This op takes exactly 1.")
+    source = {"switch_channel_id": channels[0], "index": node.number("buffer_offset"), "size": node.number("size")}
+    return Node(node.members | {"src_buff": [source], "dst_buff": [node.child("dst_chunk").members]}, node.place)

@@ -1,0 +1,90 @@
+"""The plain records that orch stores, prints as JSON and returns from its API."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """What a run was asked to do. `rerun` repeats it."""
+
+    sizes: tuple[int, ...] = ()  # none: a short sweep that suits the plan and the back end
+    dtype: str = "float16"
+    iters: int | None = None
+    warmup: int | None = None
+    backend: str = "auto"
+    share: bool = False
+    exclusive: bool = False
+    nodes: int | None = None
+    on: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    baseline: str | None = None
+    packet: str = "ll16"
+    threads: int | None = None
+    split: int = 1
+    timeout: float | None = None
+
+
+class Gpu(Struct, frozen=True):
+    model: str
+    uuid: str
+    memory_bytes: int
+    driver: str
+
+
+class AgentInfo(Struct, frozen=True, kw_only=True):
+    """Where some ranks ran, and on what."""
+
+    host: str
+    node: str  # Ray's id: one host can run several nodes
+    gpu: Gpu | None
+    versions: dict[str, str]
+    ranks: tuple[int, ...] = ()
+    island: int = 0
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    """One size. A size with wrong elements has no times."""
+
+    size_bytes: int
+    dtype: str
+    inplace: bool
+    time_us: float | None = None
+    p99_us: float | None = None
+    algbw_gbps: float | None = None
+    busbw_gbps: float | None = None
+    wrong: int = 0
+    samples: int = 0
+    launches_per_sample: int = 0
+    threads: int | None = None  # per block, as launched
+    agent_times_us: tuple[float, ...] = ()  # the median of each of the run's agents
+
+
+class Skipped(Struct, frozen=True):
+    size_bytes: int
+    reason: str
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    id: int
+    state: State
+    plan: str  # its name
+    plan_path: str
+    plan_digest: str
+    collective: str
+    ranks: int
+    backend: str | None  # None until the run is placed
+    gpus_used: int
+    nodes: int
+    tags: list[str]
+    error: str | None
+    results: list[Result]
+    skipped: list[Skipped]
+    notes: list[str]  # how the plan was carried out, where that is not obvious
+    agents: list[AgentInfo]
+    settings: Settings
+    created_at: datetime
+    finished_at: datetime | None

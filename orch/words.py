@@ -1,0 +1,15 @@
+"""Phrases that several parts of orch print."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe_placement(ranks: int, gpus: int, nodes: int) -> str:
+    who = counted(ranks, "rank")
+    where = f" across {nodes} nodes" if nodes > 1 else ""
+    if not gpus:
+        return f"{who} on the CPU back end{where}: this checks the plan, and its times are not GPU times"
+    if gpus < ranks:
+        return f"{who} sharing {counted(gpus, 'GPU')}{where}: times say nothing about the links between GPUs"
+    return f"{who} on {counted(gpus, 'GPU')}{where}"
