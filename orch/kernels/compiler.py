@@ -23,7 +23,7 @@ def _headers() -> tuple[str, ...]:
 
 def compile_cubin(source: str, architecture: str) -> bytes:
     """`architecture` is a compute capability such as "90"."""
-    options = (f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--generate-line-info")
+    options = (f"--gpu-architecture=sm_{architecture}", "--std=c++17", "-default-device", "--generate-line-info")
     key = hashlib.sha256(repr((source, _headers(), nvrtc.getVersion(), options)).encode()).hexdigest()
     cached = orch_home() / "kernels" / f"{key}.cubin"
     try:

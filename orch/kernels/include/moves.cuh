@@ -30,6 +30,7 @@ constexpr int BATCH = 8;
 // One thread's items: `Unroll` of them, `STRIDE` apart, each N words of data. Those past `left` are skipped.
 template <class S, int N, int Unroll, bool Ragged>
 struct Items {
+  using Loaded = typename Choice<Ragged, RaggedWord, Words<N>>::type;
   static constexpr u32 STRIDE = THREADS * SPLIT;
   const Arguments& args;
   int at;
@@ -46,7 +47,7 @@ struct Items {
       total[u].word[i] = is_first ? value.word[i] : reduce_word<TYPE, S::reduction>(total[u].word[i], value.word[i]);
   }
 
-  INLINE void load_source(int source, Words<N> (&values)[Unroll]) const {
+  INLINE void load_source(int source, Loaded (&values)[Unroll]) const {
     int operand = at + S::plain_at + source * PLAIN_SLOTS;
     u64 address = Ragged ? 0 : slot(operand);
     UNROLL for (int u = 0; u < Unroll; ++u) {
@@ -58,7 +59,7 @@ struct Items {
 
   INLINE void read_plain() {
     UNROLL for (int start = 0; start < S::plain_sources; start += BATCH) {
-      Words<N> values[BATCH][Unroll] = {};
+      Loaded values[BATCH][Unroll] = {};
       UNROLL for (int s = 0; s < BATCH; ++s)
         if (start + s < S::plain_sources) load_source(start + s, values[s]);
       UNROLL for (int s = 0; s < BATCH; ++s)
@@ -117,7 +118,7 @@ struct Items {
     if constexpr (S::packet_sources == 0) {
       read_plain();
     } else if constexpr (S::plain_sources == 1 && S::packets != Packets::fenced) {
-      Words<N> own[Unroll] = {};
+      Loaded own[Unroll] = {};
       load_source(0, own);
       read_packets(flag);
       UNROLL for (int u = 0; u < Unroll; ++u) fold(false, u, own[u]);
@@ -162,7 +163,7 @@ INLINE void sweep(const Arguments& args, int at, u64 first, u64 last) {
   constexpr int N = Ragged ? 1 : S::words;
   constexpr int registers = (2 * S::packet_sources + S::plain_sources) * N;
   constexpr int fitting = registers <= 4 ? 8 : registers <= 8 ? 4 : registers <= 16 ? 2 : 1;
-  constexpr int unroll = Ragged ? (fitting + 1) / 2 : fitting;
+  constexpr int unroll = !Ragged ? fitting : registers <= 2 ? 4 : registers <= 4 ? 2 : 1;
   if (first >= last) return;
   first *= 4 / N, last *= 4 / N;
 

@@ -15,11 +15,7 @@ INLINE i64 pattern(u32 seed, u32 rank, u64 position, u32 amplitude) {
   return TYPE == Type::uint32 ? i64(u32(value)) : i64(value);
 }
 
-template <bool Narrow>
-struct Storage { using type = u32; };
-template <>
-struct Storage<true> { using type = u16; };
-using Element = Storage<is_narrow<TYPE>>::type;
+using Element = Choice<is_narrow<TYPE>, u16, u32>::type;
 
 INLINE Element encode(i64 value) {
   if constexpr (is_narrow<TYPE>) return narrow<TYPE>(int(value));

@@ -12,7 +12,8 @@ INLINE u64 direct_bytes(int at) {
   return slot(at) % 16 || real < 0 ? 0 : real;
 }
 
-__device__ __noinline__ u64 locate_past_part(int at, u64 offset, u64 part_bytes, u64 padded_part_bytes) {
+// For an operand that runs on into later parts.
+__device__ __noinline__ u64 locate_in_later_part(int at, u64 offset, u64 part_bytes, u64 padded_part_bytes) {
   i64 beyond = offset - slot(at + 1);
   u64 parts = (beyond + part_bytes) / padded_part_bytes;
   u64 padding = parts * (padded_part_bytes - part_bytes);
@@ -20,22 +21,41 @@ __device__ __noinline__ u64 locate_past_part(int at, u64 offset, u64 part_bytes,
   return beyond < 0 ? slot(at) + offset - padding : slot(at + 2) + padding + beyond;
 }
 
-INLINE u64 locate(const Arguments& args, int at, u64 offset) {
-  if (i64(offset) < i64(slot(at + 1))) return slot(at) + offset;
-  return locate_past_part(at, offset, args.part_bytes, args.padded_part_bytes);
-}
+// Where the halves of a word are. Of 16-bit elements, one can be real and the other padding.
+struct Halves {
+  u64 low, high;
 
-INLINE Words<1> load_ragged(const Arguments& args, int at, u64 offset) {
-  if constexpr (!is_narrow<TYPE>) return load_plain<1>(locate(args, at, offset));
-  u16 halves[2];
-  UNROLL for (int i = 0; i < 2; ++i)
-    asm volatile("ld.global.b16 %0, [%1];" : "=h"(halves[i]) : "l"(locate(args, at, offset + 2 * i)) : "memory");
-  return {u32(halves[1]) << 16 | halves[0]};
+  INLINE Halves(const Arguments& args, int at, u64 offset) {
+    i64 beyond = offset - slot(at + 1);
+    u64 real = slot(at) + offset, padding = slot(at + 2) + beyond;
+    low = beyond < 0 ? real : padding;
+    high = (beyond < -2 ? real : padding) + 2;
+    if (beyond >= i64(args.padded_part_bytes - args.part_bytes)) {
+      low = locate_in_later_part(at, offset, args.part_bytes, args.padded_part_bytes);
+      if constexpr (is_narrow<TYPE>) high = locate_in_later_part(at, offset + 2, args.part_bytes, args.padded_part_bytes);
+    }
+  }
+};
+
+// The halves stay apart until the word is used, so that the loads of many words are in flight together.
+struct RaggedWord {
+  u32 low, high;
+
+  INLINE operator Words<1>() const { return {is_narrow<TYPE> ? high << 16 | low : low}; }
+};
+
+INLINE RaggedWord load_ragged(const Arguments& args, int at, u64 offset) {
+  Halves place(args, at, offset);
+  if constexpr (!is_narrow<TYPE>) return {load_plain<1>(place.low).word[0], 0};
+  RaggedWord word;
+  asm volatile("ld.global.u16 %0, [%2]; ld.global.u16 %1, [%3];"
+               : "=r"(word.low), "=r"(word.high) : "l"(place.low), "l"(place.high) : "memory");
+  return word;
 }
 
 INLINE void store_ragged(const Arguments& args, int at, u64 offset, Words<1> value) {
-  if constexpr (!is_narrow<TYPE>) return store_plain<1>(locate(args, at, offset), value);
-  UNROLL for (int i = 0; i < 2; ++i)
-    asm volatile("st.global.b16 [%0], %1;"
-                 :: "l"(locate(args, at, offset + 2 * i)), "h"(u16(value.word[0] >> 16 * i)) : "memory");
+  Halves place(args, at, offset);
+  if constexpr (!is_narrow<TYPE>) return store_plain<1>(place.low, value);
+  asm volatile("{ .reg .b16 l, h; mov.b32 {l, h}, %2; st.global.b16 [%0], l; st.global.b16 [%1], h; }"
+               :: "l"(place.low), "l"(place.high), "r"(value.word[0]) : "memory");
 }

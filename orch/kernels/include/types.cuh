@@ -10,6 +10,11 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
+template <bool First, class A, class B>
+struct Choice { using type = A; };
+template <class A, class B>
+struct Choice<false, A, B> { using type = B; };
+
 enum class Type { float16, bfloat16, float32, int32, uint32 };
 enum class Reduction { sum, min, max };
 
