@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from orch.errors import OrchError as OrchError
     from orch.orchestrator.submission import submit as submit
     from orch.plans.algorithms import new_plan as new_plan
+    from orch.plans.checker.verdict import check as check
     from orch.plans.ir import Plan as Plan
     from orch.plans.loader import load as load
+    from orch.records import Finding as Finding
+    from orch.records import Report as Report
     from orch.records import Result as Result
     from orch.records import Run as Run
 
@@ -24,6 +27,9 @@ _MODULES = {
     "Plan": "plans.ir",
     "Result": "records",
     "Run": "records",
+    "Finding": "records",
+    "Report": "records",
+    "check": "plans.checker.verdict",
     "load": "plans.loader",
     "new_plan": "plans.algorithms",
     "runs": "db.history",

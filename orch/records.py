@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Verdict = Literal["ok", "error", "unknown"]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -25,7 +26,26 @@ class Settings(Struct, frozen=True, kw_only=True):
     packet: str = "ll16"
     threads: int | None = None
     split: int = 1
+    check: bool = True
     timeout: float | None = None
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    """One fault or warning. It names the first place, and `ranks` has every rank where it repeats."""
+
+    severity: Literal["error", "warning"]
+    kind: str
+    rank: int
+    threadblock: int | None
+    op: int | None
+    message: str
+    ranks: tuple[int, ...]
+
+
+class Report(Struct, frozen=True):
+    plan: str  # the path as given
+    verdict: Verdict
+    findings: list[Finding]
 
 
 class Gpu(Struct, frozen=True):
@@ -83,6 +103,8 @@ class Run(Struct, frozen=True, kw_only=True):
     error: str | None
     results: list[Result]
     skipped: list[Skipped]
+    verdict: Verdict | None  # None if the checker was skipped
+    findings: list[Finding]
     notes: list[str]  # how the plan was carried out, where that is not obvious
     agents: list[AgentInfo]
     settings: Settings

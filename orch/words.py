@@ -13,3 +13,8 @@ def describe_placement(ranks: int, gpus: int, nodes: int) -> str:
     if gpus < ranks:
         return f"{who} sharing {counted(gpus, 'GPU')}{where}: times say nothing about the links between GPUs"
     return f"{who} on {counted(gpus, 'GPU')}{where}"
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a plan's name cannot drive the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

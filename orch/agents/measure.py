@@ -110,5 +110,6 @@ def _describe(bench: Bench, mismatch: Mismatch, seed: int, shift: int) -> str:
     expected = float(pattern.reduced(pattern.inputs(seed, ranks, input_part * part_elements + within, 1))[0])
     return (
         f"the first wrong element is on rank {mismatch.rank}, output element {mismatch.element} "
-        f"(byte offset {mismatch.element * pattern.dtype.size}): expected {expected:.10g}, actual {mismatch.actual:.10g}"
+        f"(byte offset {mismatch.element * pattern.dtype.size}): "
+        f"expected {expected:.10g}, actual {mismatch.actual:.10g}"
     )

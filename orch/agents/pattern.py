@@ -25,7 +25,8 @@ def numpy_type(dtype: DataType) -> np.dtype[Any]:
 def _mix(x: NDArray[Any]) -> NDArray[Any]:
     x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
     x = (x ^ x >> 15) * np.uint32(0x846CA68B)
-    return x ^ x >> 16
+    x ^= x >> 16
+    return x
 
 
 class Pattern(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import orch
-from orch.cli import doctor, history, plan, submit
+from orch.cli import check, doctor, history, plan, submit
 from orch.cli.common import with_globals
 
 _STYLE: dict[str, Any] = {
@@ -35,6 +35,7 @@ def root(
     \b
     Examples:
       orch plan new allreduce --gpus 16 -o plan.json
+      orch check plan.json
       orch submit plan.json --gpus 16
       orch show last
     """
@@ -46,9 +47,9 @@ def plan_root() -> None:
     """Write, describe and convert plans."""
 
 
-for command in (submit.submit, history.runs, history.show, submit.rerun, doctor.doctor):
+for command in (submit.submit, check.check, history.runs, history.show, submit.rerun, doctor.doctor):
     app.command()(with_globals(command))
-for plan_command in (plan.new, plan.algos):
+for plan_command in (plan.new, plan.algos, plan.show, plan.convert):
     plan_app.command()(with_globals(plan_command))
 app.add_typer(plan_app, name="plan")
 

@@ -5,7 +5,7 @@ from orch.cli.output import print_json, say
 
 
 def doctor(as_json: Json = False) -> int:
-    """Test the database, Ray, and every node's versions and GPUs, by running a small allreduce.
+    """Test the database, Ray, and every node's versions and GPUs.
 
     \b
     Examples:

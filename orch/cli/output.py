@@ -5,15 +5,12 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 
 from orch.errors import UsageError
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a plan's name cannot drive the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+from orch.words import printable
 
 
 def say(line: str = "") -> None:
@@ -49,9 +46,15 @@ def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def write_file(path: str, content: bytes) -> None:
+    """Replaces the file whole or not at all, since it may be the one that was read."""
+    target = Path(path)
     try:
-        Path(path).write_bytes(content)
+        if target.exists() and not target.is_file():  # such as /dev/stdout
+            target.write_bytes(content)
+            return
+        target = target.resolve()
+        with TemporaryDirectory(dir=target.parent) as folder:
+            (partial := Path(folder, "partial")).write_bytes(content)
+            partial.replace(target)
     except OSError as error:
-        raise UsageError(
-            f"{path}: cannot write the file: {error.strerror}. Check the folder, or choose another."
-        ) from None
+        raise UsageError(f"{path}: cannot write the file: {error.strerror}. Choose another place.") from None

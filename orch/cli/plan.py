@@ -1,12 +1,15 @@
 """The commands that write and describe plans."""
 
+import logging
 from typing import Annotated
 
 import typer
 
 from orch.cli.common import Csv, Json, options
 from orch.cli.output import notice, print_csv, print_json, print_table, write_file
+from orch.errors import UsageError
 
+PlanPath = Annotated[str, typer.Argument(metavar="PLAN", help="An MSCCL++ JSON plan, of either dialect.")]
 Output = Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]
 
 
@@ -29,9 +32,7 @@ def new(
     from orch.plans.algorithms import new_plan
 
     plan = new_plan(collective, gpus, algo, nodes)
-    write_file(output, plan.source)
-    if not options.quiet:
-        notice(f"Wrote {plan.name} to {output}.")
+    _write(output, plan.source, plan.name)
 
 
 def algos(as_json: Json = False, as_csv: Csv = False) -> None:
@@ -50,3 +51,58 @@ def algos(as_json: Json = False, as_csv: Csv = False) -> None:
             print_json(dict(zip(header, row, strict=True)))
     else:
         (print_csv if as_csv else print_table)(header, rows)
+
+
+def show(
+    path: PlanPath,
+    rank: Annotated[int, typer.Option(metavar="R", help="The rank whose ops are listed.")] = 0,
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="FILE", help="Also draw the schedule, as an SVG.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Summarise a plan: its sizes, scratch, traffic and ops.
+
+    \b
+    Examples:
+      orch plan show plan.json --rank 3
+      orch plan show plan.json -o schedule.svg
+    """
+    from orch.analysis.plan_summary import summarise
+    from orch.analysis.schedule_drawing import draw_schedule
+    from orch.cli.plan_view import print_summary
+    from orch.plans.loader import load
+
+    if output and not output.lower().endswith(".svg"):
+        raise UsageError(f"{output}: the schedule is drawn as an SVG. Give a name that ends in .svg.")
+    plan = load(path)
+    summary = summarise(plan, rank)
+    (print_json if as_json else print_summary)(summary)
+    if output:
+        _write(output, draw_schedule(plan), "the schedule")
+
+
+def convert(path: PlanPath, output: Output) -> None:
+    """Write a plan of either dialect as v2, as current MSCCL++ reads it.
+
+    \b
+    Example:
+      orch plan convert old.json -o new.json
+    """
+    from orch.plans.checker.findings import Findings
+    from orch.plans.checker.upstream import report_upstream_differences
+    from orch.plans.loader import load, parse_plan
+    from orch.plans.v2_writer import write_v2
+
+    converted = parse_plan(write_v2(load(path)), output)
+    _write(output, converted.source, converted.name)
+    findings = Findings()
+    report_upstream_differences(converted, None, findings)
+    for finding in findings.listed():
+        logging.getLogger("orch").warning("warning: %s: %s", finding.kind, finding.message.replace("\n", " "))
+
+
+def _write(path: str, content: bytes, what: str) -> None:
+    write_file(path, content)
+    if not options.quiet:
+        notice(f"Wrote {what} to {path}.")

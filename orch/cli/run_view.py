@@ -1,7 +1,7 @@
 """How a run looks in the terminal."""
 
 from orch.cli.output import print_table, say
-from orch.records import Result, Run
+from orch.records import Finding, Result, Run
 from orch.sizes import format_size
 from orch.words import describe_placement
 
@@ -25,15 +25,27 @@ def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
         _print_results(run)
     for skipped in run.skipped:
         say(f"skipped {format_size(skipped.size_bytes)}: {skipped.reason}")
-    if run.notes:
+    notes = list(run.notes)
+    if run.findings and run.verdict != "error" and not details:
+        kinds = ", ".join(dict.fromkeys(finding.kind for finding in run.findings))
+        notes.append(f"The checker warns of {kinds}. 'orch show {run.id}' has the details.")
+    if notes:
         say()
-    for note in run.notes:
+    for note in notes:
         say(note)
     if details:
         _print_details(run)
     if ranks and run.agents:
         say()
         _print_ranks(run)
+
+
+def print_findings(findings: list[Finding]) -> None:
+    for finding in findings:
+        first, *rest = finding.message.split("\n")
+        say(f"  {finding.severity}: {finding.kind}: {first}")
+        for line in rest:
+            say(f"    {line}")
 
 
 def _print_results(run: Run) -> None:
@@ -69,8 +81,11 @@ def _print_details(run: Run) -> None:
     for agent in run.agents[:1]:
         versions = agent.versions | ({"driver": agent.gpu.driver} if agent.gpu else {})
         say("Versions:  " + ", ".join(f"{name} {version}" for name, version in versions.items()))
-    if run.error:
-        say(f"Error:     {run.error}")
+    say(f"Checker:   {run.verdict or 'skipped'}")
+    print_findings(run.findings)
+    if run.error and run.verdict != "error":
+        for line in f"Error:     {run.error}".split("\n"):
+            say(line)
 
 
 def _print_ranks(run: Run) -> None:

@@ -52,12 +52,13 @@ def submit(
     split: Annotated[int, typer.Option(metavar="K", help="Run each of the plan's blocks as K blocks.")] = 1,
     packet: Annotated[str, typer.Option(metavar="TYPE", help="ll16 or ll8.")] = "ll16",
     tag: Tags = None,
+    no_check: Annotated[bool, typer.Option("--no-check", help="Skip the static checker, not the data check.")] = False,
     timeout: Annotated[
         float | None, typer.Option(metavar="S", help="Fail after S seconds of running, or of waiting for GPUs.")
     ] = None,
     as_json: Json = False,
 ) -> int:
-    """Run plans, check every element of the result, time them, and store the runs.
+    """Check, run, time and store plans.
 
     \b
     Examples:
@@ -82,6 +83,7 @@ def submit(
         threads=threads,
         split=split,
         packet=packet,
+        check=not no_check,
         timeout=timeout,
     )
 

@@ -11,14 +11,20 @@ import sqlalchemy as sa
 from orch.db import tables
 from orch.db.database import Database
 from orch.plans.ir import Plan
-from orch.records import AgentInfo, Result, Settings, Skipped, State
+from orch.records import AgentInfo, Report, Result, Settings, Skipped, State
 
 
 class RunWriter:
     """Creates a running run."""
 
     def __init__(
-        self, database: Database, plan: Plan, settings: Settings, tags: Sequence[str], backend: str | None
+        self,
+        database: Database,
+        plan: Plan,
+        settings: Settings,
+        tags: Sequence[str],
+        backend: str | None,
+        report: Report | None,
     ) -> None:
         self._database = database
         self._results = 0
@@ -37,6 +43,8 @@ class RunWriter:
             backend=backend,
             settings=msgspec.to_builtins(settings),
             skipped=[],
+            verdict=report and report.verdict,
+            findings=msgspec.to_builtins(report.findings if report else []),
             notes=[],
             created_at=datetime.now(UTC),
         )

@@ -45,6 +45,8 @@ runs = sa.Table(
     sa.Column("backend", sa.String(16)),
     sa.Column("settings", sa.JSON, nullable=False),
     sa.Column("skipped", sa.JSON, nullable=False),
+    sa.Column("verdict", sa.String(16)),
+    sa.Column("findings", sa.JSON, nullable=False),
     sa.Column("notes", sa.JSON, nullable=False),
     sa.Column("error", sa.Text),
     sa.Column("created_at", UtcTime, nullable=False, index=True),

@@ -75,7 +75,8 @@ def render(program: Program, agent: int, variant: Variant) -> Kernel:
         '#include "moves.cuh"',
         "",
         # The bound holds a thread to 64 registers, on which the choice of block size relies.
-        f'extern "C" __global__ __launch_bounds__(1024, 1) void {KERNEL_NAME}(const __grid_constant__ Arguments args) {{',
+        'extern "C" __global__ __launch_bounds__(1024, 1)',
+        f"void {KERNEL_NAME}(const __grid_constant__ Arguments args) {{",
         "  if (!begin(args)) return;",
         "  switch (u32(slot(0))) {",
         *(f"    case {number}:\n{textwrap.indent(code, ' ' * 6)}\n      return;" for code, number in numbers.items()),

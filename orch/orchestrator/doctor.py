@@ -11,8 +11,8 @@ from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.group import agent_group
 from orch.orchestrator.placement import Node, Placement
 from orch.plans.algorithms import new_plan
+from orch.plans.checker.verdict import examine
 from orch.plans.lowering import lower
-from orch.plans.program import Safeguards
 from orch.records import Settings
 from orch.words import counted
 
@@ -63,7 +63,7 @@ def _exercise(nodes: list[Node], gpus_each: int) -> list[str]:
     placement = Placement("cuda" if gpus_each else "cpu", tuple((node, ranks_each) for node in agents))
     plan = new_plan("allreduce", len(placement.agent_of_rank), "direct")
     with agent_group(placement, _PATIENCE_SECONDS) as group:
-        group.call("load", lower(plan, group.topology, Safeguards()), Settings(iters=1, warmup=0))
+        group.call("load", lower(plan, group.topology, examine(plan)), Settings(iters=1, warmup=0))
         measurement, *_ = group.call("measure", _TEST_BYTES, _PATIENCE_SECONDS)
     if measurement.wrong:
         raise OrchError(f"A test allreduce gave a wrong result: {measurement.fault}.")

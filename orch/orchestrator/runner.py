@@ -19,10 +19,10 @@ from orch.orchestrator.group import AgentGroup, agent_group
 from orch.orchestrator.notes import method_notes
 from orch.orchestrator.placement import place
 from orch.orchestrator.request import resolve_sizes
+from orch.plans.checker.verdict import examine, refusal
 from orch.plans.collectives import collective_of, shared_buffer
 from orch.plans.ir import Plan
 from orch.plans.lowering import lower
-from orch.plans.program import Safeguards
 from orch.plans.ranges import require_in_range
 from orch.records import Result, Run, Settings
 from orch.sizes import format_size
@@ -53,18 +53,24 @@ def execute_run(
 ) -> Run:
     """A request that can never work raises, and leaves no run. Any later fault ends in a failed run."""
     collective_of(plan)
+    checked = examine(plan) if settings.check else None
+    report = checked.report if checked else None
+    if report and report.verdict == "error":
+        writer = RunWriter(database, plan, settings, tags, None, report)
+        writer.finish("failed", refusal(report))
+        return _ended(database, writer, watcher)
     require_in_range(plan)
     with_gpus = settings.backend != "cpu"
     placement = place(plan.ranks, settings, cluster.nodes(with_gpus), cluster.owned)
     if placement.backend == "cuda" and cluster.owned:
         require_cupy()
     sizes, skipped = resolve_sizes(plan, settings, placement.backend)
-    writer = RunWriter(database, plan, settings, tags, placement.backend)
+    writer = RunWriter(database, plan, settings, tags, placement.backend, report)
     try:
         watcher.placed(plan, placement.summary(), sizes)
         cluster.connect(with_gpus)
         with agent_group(placement, settings.timeout) as group:
-            program = lower(plan, group.topology, Safeguards())
+            program = lower(plan, group.topology, checked)
             writer.placed(group.agents, skipped, method_notes(program, placement.backend))
             group.call("load", program, settings)
             _measure_sizes(plan, sizes, settings, group, writer, watcher)
@@ -73,11 +79,15 @@ def execute_run(
         writer.finish("failed", str(error))
     except (KeyboardInterrupt, SystemExit):
         writer.finish("cancelled")
-        watcher.ended(find_run(database, writer.run_id))
+        _ended(database, writer, watcher)
         raise
     except Exception as error:
         writer.finish("failed", f"orch itself failed: {error!r}")
         raise
+    return _ended(database, writer, watcher)
+
+
+def _ended(database: Database, writer: RunWriter, watcher: Watcher) -> Run:
     run = find_run(database, writer.run_id)
     watcher.ended(run)
     return run

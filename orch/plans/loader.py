@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from orch.errors import PlanError
+from orch.plans.allocation import collector_paused
 from orch.plans.document import Node, parse_document
 from orch.plans.ir import Plan
 from orch.plans.limits import MAX_FILE_BYTES, MAX_OPS, MAX_RANKS
@@ -33,6 +34,7 @@ def as_plan(plan: PlanLike) -> Plan:
     return plan if isinstance(plan, Plan) else load(plan)
 
 
+@collector_paused()
 def parse_plan(data: bytes, origin: str) -> Plan:
     if len(data) > MAX_FILE_BYTES:
         raise PlanError(

@@ -1,19 +1,50 @@
 """Lowers a plan to a placement."""
 
+from orch.errors import UnsupportedError
+from orch.plans.allocation import collector_paused
+from orch.plans.checker.trace import OverBudgetError
+from orch.plans.checker.verdict import Checked, examine
 from orch.plans.ir import Block, Counter, Plan, Post, Site, Take
-from orch.plans.program import Phase, Program, Safeguards, Topology
+from orch.plans.phases import assign_phases
+from orch.plans.program import Exchange, Phase, Program, Safeguards, Topology
 from orch.plans.ranges import require_in_range
+from orch.plans.staging import Staging
 
 
-def lower(plan: Plan, topology: Topology, safeguards: Safeguards) -> Program:
+@collector_paused()
+def lower(plan: Plan, topology: Topology, checked: Checked | None, *, sizes_vary: bool = False) -> Program:
+    """Without `checked`, orch adds every safeguard that a real plan has been seen to need."""
     require_in_range(plan)
+    if len(set(topology.island_of_agent)) > 1:
+        return _across_islands(plan, topology, checked or examine(plan))
+    safeguards = checked.safeguards if checked else Safeguards()
     barrier = island_barrier(topology)
-    stages = [
-        *(barrier if safeguards.entry_barrier else ()),
-        Phase(plan.blocks),
-        *(barrier if safeguards.exit_barrier else ()),
-    ]
-    return Program(plan, topology, tuple(stages), safeguards.fenced_ops)
+    before = barrier if safeguards.entry_barrier or (sizes_vary and safeguards.resize_barrier) else ()
+    after = barrier if safeguards.exit_barrier else ()
+    return Program(plan, topology, (*before, Phase(plan.blocks), *after), safeguards.fenced_ops)
+
+
+def _across_islands(plan: Plan, topology: Topology, checked: Checked) -> Program:
+    refusal = f"{plan.origin} cannot span islands"
+    if checked.report.verdict != "ok":
+        raise UnsupportedError(
+            f"{refusal}: cutting it into phases needs the verdict ok, even with --no-check, and it has "
+            f"{checked.report.verdict}. See 'orch check', or run it on one node."
+        )
+    island_of_rank = [topology.island_of(rank) for rank in range(plan.ranks)]
+    try:
+        phased = assign_phases(plan, island_of_rank)
+    except OverBudgetError as error:
+        raise UnsupportedError(f"{refusal}: {error}. Use a smaller plan, or run it on one node.") from None
+    staging = Staging(phased, island_of_rank)
+    # Orders that the plan built through another island are gone, so an island meets at every turn.
+    barrier = island_barrier(topology)
+    stages: list[Phase | Exchange] = [*barrier]
+    for number in range(max((phase for ops in phased.ops for phase, _ in ops), default=0) + 1):
+        phase = staging.phase(number)
+        for part in ([phase] if phase.blocks else [], staging.crossing(number)):
+            stages += [*part, *barrier] if part else []
+    return Program(plan, topology, tuple(stages), phased.fenced_ops)
 
 
 def island_barrier(topology: Topology) -> tuple[Phase, ...]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from orch.plans.ir import Block, Buffer, Operand, Plan, SimpleOp, Transfer, simple_ops
 
@@ -38,6 +39,9 @@ class Safeguards(Struct, frozen=True):
     resize_barrier: bool = True  # an entry barrier, needed only if the size varies between launches
     fenced_ops: frozenset[str] = frozenset({"rlxsignal", "recpkt", "recspkt"})
 
+    def __or__(self, other: "Safeguards") -> "Safeguards":
+        return Safeguards(*(mine | theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+
 
 class Phase(NamedTuple):
     """Blocks that run together, in one launch on each agent."""
@@ -66,6 +70,10 @@ class Program(Struct, frozen=True, dict=True):
     @property
     def exchanges(self) -> list[Exchange]:
         return [stage for stage in self.stages if isinstance(stage, Exchange)]
+
+    @property
+    def crossing_chunks(self) -> int:
+        return sum(message.chunks for exchange in self.exchanges for message in exchange.messages)
 
     def blocks_on(self, agent: int, phase: Phase) -> list[Block]:
         return [block for block in phase.blocks if self.topology.agent_of_rank[block.rank] == agent]

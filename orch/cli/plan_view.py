@@ -1,0 +1,33 @@
+"""How a plan's summary looks in the terminal."""
+
+from orch.analysis.plan_summary import PlanSummary
+from orch.cli.output import print_table, say
+from orch.sizes import format_size
+from orch.words import counted
+
+
+def print_summary(summary: PlanSummary) -> None:
+    place = "in place" if summary.inplace else "out of place"
+    say(f"{summary.name}: {summary.collective} on {counted(summary.ranks, 'rank')}, {place}")
+    say(f"Plan:     {summary.digest[:8]}, dialect {summary.dialect}, protocol {summary.protocol}")
+    say(f"Geometry: up to {counted(summary.most_blocks, 'thread block')} a rank, of {summary.threads} threads")
+    upper = "any size" if summary.max_size is None else format_size(summary.max_size)
+    say(f"Sizes:    from {format_size(summary.min_size)} to {upper}")
+    say(f"Chunks:   {summary.input_chunks} input, {summary.output_chunks} output, {summary.scratch_chunks} scratch")
+    say(f"Scratch:  {summary.scratch_ratio:.3g} times the message's size on a rank")
+    say()
+    say("Traffic in chunks of data a launch. Packets take twice the bytes.")
+    print_table(
+        ["from \\ to", *map(str, range(summary.ranks))],
+        (
+            [sender, *(f"{chunks:.4g}" if chunks else None for chunks in row)]
+            for sender, row in enumerate(summary.traffic)
+        ),
+        align=">" * (summary.ranks + 1),
+    )
+    say()
+    say(f"Ops of rank {summary.rank} (i: input, o: output, s: scratch, s*: packets, rN.: on rank N)")
+    for number, ops in enumerate(summary.blocks):
+        say(f"thread block {number}")
+        for position, op in enumerate(ops):
+            say(f"  {position:>3}  {op}")

@@ -1,0 +1,75 @@
+"""Collects findings, so that a fault which repeats on many ranks or blocks reads as one."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from orch.plans.ir import Site
+from orch.records import Finding, Verdict
+
+ERROR_KINDS = ("out-of-range", "deadlock", "race", "wrong-result")
+
+
+def list_numbers(noun: str, numbers: Iterable[int]) -> str:
+    """Such as "ranks 0 to 3, 6"."""
+    ordered = sorted(set(numbers))
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    parts = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {', '.join(parts)}"
+
+
+@dataclass
+class _Group:
+    first: Site | int
+    message: Callable[[], str]
+    places: set[Site | int] = field(default_factory=set)
+
+
+def _rank(place: Site | int) -> int:
+    return place if isinstance(place, int) else place.rank
+
+
+def _order(place: Site | int) -> tuple[int, ...]:
+    return (place,) if isinstance(place, int) else place[:3]
+
+
+class Findings:
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, Hashable], _Group] = {}
+
+    def add(self, kind: str, likeness: Hashable, place: Site | int, message: Callable[[], str]) -> None:
+        """Findings of one kind and likeness are repeats, of which the first in the file is worded.
+
+        `place` is an op or a whole rank.
+        """
+        group = self._groups.setdefault((kind, likeness), _Group(place, message))
+        if _order(place) < _order(group.first):
+            group.first, group.message = place, message
+        group.places.add(place)
+
+    def has(self, *kinds: str) -> bool:
+        return any(kind in kinds for kind, _ in self._groups)
+
+    @property
+    def verdict(self) -> Verdict:
+        return "error" if self.has(*ERROR_KINDS) else "unknown" if self.has("unknown") else "ok"
+
+    def listed(self) -> list[Finding]:
+        findings = []
+        for (kind, _), group in self._groups.items():
+            message, ranks = group.message(), sorted(set(map(_rank, group.places)))
+            if len(group.places) > 1:
+                message += f"\nFound in {len(group.places):,} places, on {list_numbers('rank', ranks)}."
+            site = group.first if isinstance(group.first, Site) else None
+            findings.append(
+                Finding(
+                    severity="error" if kind in ERROR_KINDS else "warning",
+                    kind=kind,
+                    rank=_rank(group.first),
+                    threadblock=site and site.block,
+                    op=site and site.op,
+                    message=message,
+                    ranks=tuple(ranks),
+                )
+            )
+        return sorted(findings, key=lambda f: ERROR_KINDS.index(f.kind) if f.kind in ERROR_KINDS else len(ERROR_KINDS))

@@ -1,0 +1,147 @@
+"""Replays a trace on symbolic data, and lists the orders that the result relies on."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import pairwise
+from typing import NamedTuple
+
+from orch.plans.checker.trace import MAX_ACCESSES, Cell, Event, OverBudgetError, Trace
+from orch.plans.collectives import storage
+from orch.plans.ir import USER_BUFFERS, Buffer, Counter, Operand, Transfer
+
+# The chunks that were reduced into a cell, sorted, each with how often. A chunk outside the input
+# stands for whatever that memory held before the launch.
+Value = tuple[tuple[Operand, int], ...]
+_MOST_REPEATS = 100
+
+
+class Reason(Enum):
+    CONFLICT = auto()  # two accesses to a cell, at least one of them a store
+    PACKET = auto()  # a read of packets and their store, which the flag itself orders
+    ENTRY = auto()  # an access to a peer's input or output, after that peer's start
+    EXIT = auto()  # and before its exit
+    FLUSH = auto()  # a port's read of its own rank's input or output, before the exit
+    PAIRING = auto()  # two uses of a counter by different blocks, whose order decides who is answered
+
+
+class Need(NamedTuple):
+    """`later` must come after at least one of `earlier`. Only identical stores make that a choice."""
+
+    reason: Reason
+    earlier: tuple[Event, ...]
+    later: Event
+    subject: Cell | Counter
+    earlier_stores: bool = False
+    later_stores: bool = False
+
+
+@dataclass(slots=True)
+class History:
+    """A cell's value, and the accesses since it took that value."""
+
+    value: Value
+    writers: list[Event] = field(default_factory=list)
+    readers: list[Event] = field(default_factory=list)
+    displaced: list[tuple[Event, bool]] = field(default_factory=list)  # the previous value's accesses
+    first_writers: list[Event] = field(default_factory=list)
+    values_stored: int = 0
+
+    def accesses(self) -> list[tuple[Event, bool]]:
+        """Each with whether it stores."""
+        return [(event, True) for event in self.writers] + [(event, False) for event in self.readers]
+
+
+class Memory:
+    def __init__(self, trace: Trace) -> None:
+        self._trace, plan = trace, trace.plan
+        if sum(spec.input + spec.output for spec in plan.specs) * len(trace.cuts) > MAX_ACCESSES:
+            raise OverBudgetError(f"its buffers fall into over {MAX_ACCESSES:,} separate pieces")
+        inputs = [Operand(rank, Buffer.INPUT, k) for rank, spec in enumerate(plan.specs) for k in range(spec.input)]
+        self._input_held_in = {storage(plan, chunk): chunk for chunk in inputs}
+        self.cells: dict[Cell, History] = {}
+        self.needs: list[Need] = []
+        for step in trace.steps:
+            for event in step.events:
+                self._replay(event)
+        self._order_shared_counters()
+
+    def history(self, cell: Cell) -> History:
+        if cell not in self.cells:
+            chunk = self._trace.chunk_of(cell)
+            self.cells[cell] = History(((self._input_held_in.get(chunk, chunk), 1),))
+        return self.cells[cell]
+
+    def _replay(self, event: Event) -> None:
+        assert isinstance(event.op, Transfer)
+        values = [self._read(event, cell, event.op.waits_for_packets) for cell in event.reads]
+        value = values[0] if len(values) == 1 else _reduced(values, event.op.reduction)
+        for cell in event.writes:
+            self._write(event, cell, value)
+        for cells, stores in ((event.reads, False), (event.writes, True)):
+            for cell in cells:
+                if cell[1] in USER_BUFFERS:
+                    self._confine_to_launch(event, cell, stores)
+
+    def _read(self, event: Event, cell: Cell, waits: bool) -> Value:
+        history = self.history(cell)
+        if history.values_stored:
+            # A flag cannot tell a second value from the first.
+            by_flag = waits and cell[1] is Buffer.PACKETS and history.values_stored == 1
+            reason = Reason.PACKET if by_flag else Reason.CONFLICT
+            self.needs.append(Need(reason, tuple(history.writers), event, cell, earlier_stores=True))
+        history.readers.append(event)
+        return history.value
+
+    def _write(self, event: Event, cell: Cell, value: Value) -> None:
+        history = self.history(cell)
+        if value != history.value:
+            history.displaced = history.accesses()
+            history.value, history.writers, history.readers = value, [], []
+            history.values_stored += 1
+            if history.values_stored == 1:
+                history.first_writers = history.writers
+        # An identical store may land at any time while the cell has this value, but no sooner.
+        self.needs += (
+            Need(Reason.CONFLICT, (earlier,), event, cell, stores, True)
+            for earlier, stores in history.displaced
+            if earlier is not event
+        )
+        history.writers.append(event)
+
+    def _confine_to_launch(self, event: Event, cell: Cell, stores: bool) -> None:
+        """Outside its launch, a rank's input and output belong to its caller."""
+        owner, trace = cell[0], self._trace
+        if owner != event.rank:
+            self.needs.append(Need(Reason.ENTRY, (trace.starts[owner],), event, cell, later_stores=stores))
+            self.needs.append(Need(Reason.EXIT, (event,), trace.exits[owner], cell, earlier_stores=stores))
+        elif event.port:
+            self.needs.append(Need(Reason.FLUSH, (event,), trace.exits[owner], cell))
+
+    def _order_shared_counters(self) -> None:
+        """The n-th wait pairs with the n-th signal, which says nothing unless each side has one order."""
+        uses = defaultdict(list)
+        for step in self._trace.steps:
+            for counter in step.posts:
+                uses[counter, "post"].append(step)
+            for counter, _ in step.takes:
+                uses[counter, "take"].append(step)
+        for (counter, _), steps in uses.items():
+            if counter.kind == "barrier" or not self._trace.taken[counter]:
+                continue
+            for earlier, later in pairwise(steps):
+                if earlier.block != later.block:
+                    for step in (earlier, later):
+                        if not step.marker:
+                            step.marker = self._trace.new_event(step.op.site.rank, step.op)
+                    assert earlier.marker and later.marker
+                    self.needs.append(Need(Reason.PAIRING, (earlier.marker,), later.marker, counter))
+
+
+def _reduced(values: list[Value], reduction: str) -> Value:
+    most = _MOST_REPEATS if reduction == "sum" else 1
+    counts: dict[Operand, int] = {}
+    for value in values:
+        for chunk, count in value:
+            counts[chunk] = min(most, counts.get(chunk, 0) + count)
+    return tuple(sorted(counts.items()))

@@ -1,0 +1,171 @@
+"""What is safe in orch but not in MSCCL++'s executor, as far as the plan's text alone shows."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from orch.plans.catalog import FORMS, form_of
+from orch.plans.checker.findings import Findings
+from orch.plans.ir import (
+    Barrier,
+    Block,
+    Buffer,
+    Flush,
+    Pipeline,
+    Plan,
+    Post,
+    Share,
+    SimpleOp,
+    Site,
+    Take,
+    Transfer,
+    simple_ops,
+)
+from orch.plans.layout import UNIT, ceil_div, round_up, rounds
+from orch.sizes import format_size
+
+_OPS_PER_BLOCK = 64
+_TABLE_ENTRIES = 16
+_CHANNELS_PER_OP = 8
+_OPERANDS_PER_SIDE = {"v1": 8, "v2": 10}
+_SEMAPHORES_PER_OP = 16
+_BARRIER_IDS = 16
+_PIPELINE_ROUNDS = 65535
+_BUFFER_BYTES = 2**32 - 1
+_SHARED_SCRATCH_BYTES = 64 << 20
+
+Excess = tuple[Site | int, str, int, int]  # where, what is counted, how many, and the limit
+
+
+def upstream_span(length: int, share: Share) -> tuple[int, int]:
+    each, spare = divmod(length // UNIT, share.blocks)
+    first, last = (UNIT * (k * each + min(k, spare)) for k in (share.position, share.position + 1))
+    return first, last
+
+
+def _message_chunks(plan: Plan) -> int:
+    return max(1, plan.specs[0].input, plan.specs[0].output)
+
+
+def chunk_bytes_at(plan: Plan, size: int) -> int:
+    return max(UNIT, round_up(ceil_div(size, _message_chunks(plan)), UNIT))
+
+
+def report_upstream_differences(plan: Plan, size: int | None, findings: Findings) -> None:
+    def report(kind: str, likeness: str, place: Site | int, text: str) -> None:
+        where = f"rank {place}" if isinstance(place, int) else place
+        findings.add(kind, likeness, place, lambda: f"{where}: {text}")
+
+    for place, what, count, limit in _counts(plan, size):
+        if count > limit:
+            advice = "orch has no such limit. To run it there, stay within it."
+            report("upstream-limit", what, place, f"{count:,} {what}, and MSCCL++ allows {limit:,}. {advice}")
+    for place, difference in _differences(plan, size):
+        report("upstream-difference", difference, place, difference)
+
+
+def _counts(plan: Plan, size: int | None) -> Iterator[Excess]:
+    for block in plan.blocks:
+        yield from _block_counts(plan, block)
+    if size:
+        chunk_bytes = chunk_bytes_at(plan, size)
+        for pipeline in plan.pipelines:
+            yield pipeline.site, "pipeline rounds", rounds(pipeline, chunk_bytes), _PIPELINE_ROUNDS
+        scale = 2 if plan.protocol == "LL" else 1
+        for rank, spec in enumerate(plan.specs):
+            yield (
+                rank,
+                "bytes in a buffer",
+                chunk_bytes * max(spec.input, spec.output, spec.scratch * scale),
+                _BUFFER_BYTES,
+            )
+
+
+def _block_counts(plan: Plan, block: Block) -> Iterator[Excess]:
+    if not block.ops:
+        return
+    ops = list(simple_ops(block.ops))
+    start = block.ops[0].site
+    yield start, "ops in a thread block", len(ops) + sum(isinstance(op, Pipeline) for op in block.ops), _OPS_PER_BLOCK
+    tables: dict[str, set[object]] = defaultdict(set)
+    for op in (op for op in ops if op.name != "nop"):
+        if isinstance(op, Barrier):
+            yield op.site, "barrier ids", op.number + 1, _BARRIER_IDS
+        ends = op.ports if isinstance(op, Transfer) else op.counters if isinstance(op, Post | Take | Flush) else ()
+        if op.name.startswith("sem_"):
+            yield op.site, "semaphores in one op", len(ends), _SEMAPHORES_PER_OP
+        elif ends:
+            yield op.site, "channels in one op", len(ends), _CHANNELS_PER_OP
+            # A link has one entry, whichever end an op names.
+            tables[f"{ends[0].kind} channels"] |= {(end.owner + end.sender, end.number) for end in ends}
+        if isinstance(op, Transfer) and FORMS[op.name].channel_types != ("switch",):
+            yield (
+                op.site,
+                "sources or destinations in one op",
+                _longest_list(plan, op),
+                _OPERANDS_PER_SIDE[plan.dialect],
+            )
+            remote = {operand[:2] for move in op.moves for operand in move.operands if operand.rank != block.rank}
+            tables[f"remote buffers over {'ports' if op.ports else 'memory'}"] |= remote
+    for what, entries in tables.items():
+        yield start, f"{what} in a thread block", len(entries), _TABLE_ENTRIES
+
+
+def _longest_list(plan: Plan, op: Transfer) -> int:
+    if len(op.moves) > 1:
+        return len(op.moves)
+    # v1 names the first source and destination of a reduction outside its lists.
+    return max(len(op.moves[0].sources), len(op.moves[0].destinations)) - (plan.dialect == "v1")
+
+
+def _differences(plan: Plan, size: int | None) -> Iterator[tuple[Site | int, str]]:
+    half_chunks: dict[tuple[int, Buffer], list[tuple[int, int]]] = defaultdict(list)
+    for op in (op for block in plan.blocks for op in simple_ops(block.ops)):
+        if difference := _op_difference(plan, op):
+            yield op.site, difference
+    for move in (move for op in plan.transfers for move in op.moves):
+        for rank, buffer, chunk in move.operands:
+            scale = 2 if buffer is Buffer.PACKETS else 1
+            half_chunks[rank, buffer].append((chunk * scale, (chunk + move.chunks) * scale))
+    for rank, spec in enumerate(plan.specs):
+        plain, packets = half_chunks[rank, Buffer.SCRATCH], half_chunks[rank, Buffer.PACKETS]
+        if _overlap(plain, packets):
+            yield rank, "plain data and packets share bytes of scratch in MSCCL++. orch keeps them apart. Move one."
+        if plan.protocol != "LL" and any(end > spec.scratch for _, end in packets):
+            yield rank, "packets take twice the room, and overrun scratch in MSCCL++. Set 'protocol' to 'LL'."
+        if plan.reuse_resources and (plain or packets):
+            slot = _SHARED_SCRATCH_BYTES // (2 if plan.double_scratch else 1) // max(1, spec.scratch)
+            if chunk_bytes_at(plan, size or plan.max_size) > round_up(slot, UNIT):
+                above = format_size(slot * _message_chunks(plan) >> 20 << 20)
+                yield (
+                    rank,
+                    f"with 'reuse_resources', MSCCL++ wraps or overruns its fixed scratch above about {above}. orch "
+                    "sizes scratch from the message. Lower 'max_message_size', or turn 'reuse_resources' off.",
+                )
+
+
+def _overlap(plain: list[tuple[int, int]], packets: list[tuple[int, int]]) -> bool:
+    reached = [0, 0]
+    for start, end, side in sorted([(*span, 0) for span in plain] + [(*span, 1) for span in packets]):
+        if start < reached[1 - side]:
+            return True
+        reached[side] = max(reached[side], end)
+    return False
+
+
+def _op_difference(plan: Plan, op: SimpleOp) -> str:
+    if isinstance(op, Flush) and plan.dialect == "v2":
+        return "flush does nothing in MSCCL++. Use pwsf."
+    if not isinstance(op, Transfer):
+        return ""
+    if op.name == "glre":
+        return "MSCCL++ rejects glre. Use glres or rre."
+    if op.reduction != "sum":
+        return f"MSCCL++ ignores 'reduce_op' and sums, where orch takes the {op.reduction}."
+    if op.name == "get" and any(move.sources[0].chunk != move.destinations[0].chunk for move in op.moves):
+        return "MSCCL++ swaps the two indices of a get. Make them equal, or use put."
+    if form_of(op.name, False).paired and len({move.sources[0].buffer for move in op.moves}) > 1 and op.name != "get":
+        return "MSCCL++ reads every source of this op from the first one's buffer. Use one op for each buffer."
+    operands = (operand for move in op.moves for operand in move.operands)
+    if plan.double_scratch and any(rank != op.site.rank and buffer is Buffer.SCRATCH for rank, buffer, _ in operands):
+        return "MSCCL++ ignores double scratch for plain access to a peer's scratch. Use packets, or single scratch."
+    return ""

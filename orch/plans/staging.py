@@ -1,0 +1,118 @@
+"""Routes the operands that lie on another island through staging buffers.
+
+Staging holds plain data, so packets cross at half their size. All that one rank sends to another in one
+exchange is contiguous at both ends, and travels as one message.
+"""
+
+from collections import Counter as Tally
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from orch.plans.ir import Block, Buffer, Counter, Move, Operand, Post, Share, SimpleOp, Site, Take, Transfer
+from orch.plans.phases import Phased
+from orch.plans.program import Exchange, Message, Phase
+
+_COPYING_BLOCKS = 8  # for each rank, to fill and empty staging
+
+
+class _Route(NamedTuple):
+    exchange: int  # the one after the phase with this number
+    sender: int
+    receiver: int
+
+
+class _Parcel(NamedTuple):
+    operand: Operand  # in the plan's own buffers, on the far rank
+    chunks: int
+    fetched: bool  # read from there, and not stored there
+
+
+class Staging:
+    def __init__(self, phased: Phased, island_of_rank: Sequence[int]) -> None:
+        self._phased, self._island = phased, island_of_rank
+        shares: dict[_Route, dict[_Parcel, set[Share]]] = defaultdict(lambda: defaultdict(set))
+        for phase, op in (entry for ops in phased.ops for entry in ops):
+            for move in op.moves if isinstance(op, Transfer) else ():
+                for operands, fetched in ((move.sources, True), (move.destinations, False)):
+                    for operand in operands:
+                        if route := self._route(op.site.rank, operand, phase, fetched):
+                            assert isinstance(op, Transfer)
+                            shares[route][_Parcel(operand, move.chunks, fetched)].add(op.share)
+        self._messages: dict[int, list[Message]] = defaultdict(list)
+        self._near_ends: dict[tuple[_Route, _Parcel], Operand] = {}
+        self._copies: dict[tuple[int, bool], dict[tuple[int, Share], list[Move]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        self._used: Tally[int] = Tally()
+        for route in sorted(shares):
+            self._allocate(route, shares[route])
+
+    def _route(self, rank: int, operand: Operand, phase: int, fetched: bool) -> _Route | None:
+        if self._island[operand.rank] == self._island[rank]:
+            return None
+        return _Route(phase - 1, operand.rank, rank) if fetched else _Route(phase, rank, operand.rank)
+
+    def _allocate(self, route: _Route, parcels: dict[_Parcel, set[Share]]) -> None:
+        def next_chunks() -> tuple[Operand, Operand]:
+            outbox, inbox = (Operand(rank, Buffer.STAGING, self._used[rank]) for rank in (route.sender, route.receiver))
+            return outbox, inbox
+
+        self._messages[route.exchange].append(Message(*next_chunks(), sum(parcel.chunks for parcel in parcels)))
+        for parcel, shares in parcels.items():
+            outbox, inbox = next_chunks()
+            self._used.update({route.sender: parcel.chunks, route.receiver: parcel.chunks})
+            self._near_ends[route, parcel] = inbox if parcel.fetched else outbox
+            source, destination = (parcel.operand, outbox) if parcel.fetched else (inbox, parcel.operand)
+            # Only the shares that the plan moves are copied: the rest of the operand may be in use.
+            if any(count == blocks for blocks, count in Tally(share.blocks for share in shares).items()):
+                shares = {Share(position, _COPYING_BLOCKS) for position in range(_COPYING_BLOCKS)}
+            for share in sorted(shares):
+                move = Move((source,), (destination,), parcel.chunks)
+                self._copies[route.exchange, parcel.fetched][parcel.operand.rank, share].append(move)
+
+    def phase(self, number: int) -> Phase:
+        blocks = []
+        for ops in self._phased.ops:
+            if staged := [new for phase, op in ops if phase == number for new in self._staged(op, phase)]:
+                blocks.append(Block(staged[0].site.rank, tuple(staged)))
+        return Phase(tuple(blocks))
+
+    def crossing(self, number: int) -> list[Phase | Exchange]:
+        """What follows a phase: copies into staging, the exchange, and copies out of it."""
+        if not self._messages[number]:
+            return []
+        fill, empty = (
+            [
+                Block(rank, (Transfer(Site.added(rank), "staging copy", tuple(moves), share),))
+                for (rank, share), moves in self._copies[number, fetched].items()
+            ]
+            for fetched in (True, False)
+        )
+        exchange = Exchange(tuple(self._messages[number]))
+        return [*([Phase(tuple(fill))] if fill else []), exchange, *([Phase(tuple(empty))] if empty else [])]
+
+    def _staged(self, op: SimpleOp, phase: int) -> Iterator[SimpleOp]:
+        def near(operands: tuple[Operand, ...], chunks: int, fetched: bool) -> tuple[Operand, ...]:
+            routes = (self._route(op.site.rank, operand, phase, fetched) for operand in operands)
+            return tuple(
+                self._near_ends[route, _Parcel(operand, chunks, fetched)] if route else operand
+                for route, operand in zip(routes, operands, strict=True)
+            )
+
+        def within_island(counters: tuple[Counter, ...]) -> tuple[Counter, ...]:
+            return tuple(end for end in counters if self._island[end.owner] == self._island[end.sender])
+
+        if isinstance(op, Transfer):
+            moves = (
+                Move(near(sources, chunks, True), near(destinations, chunks, False), chunks)
+                for sources, destinations, chunks in op.moves
+            )
+            yield Transfer(op.site, op.name, tuple(moves), op.share, op.reduction)
+            if signals := within_island(op.signals):
+                yield Post(op.site, op.name, signals)
+        elif isinstance(op, Post | Take):
+            if counters := within_island(op.counters):
+                yield type(op)(op.site, op.name, counters)
+        elif op.name == "barrier":
+            yield op
