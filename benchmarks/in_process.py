@@ -1,11 +1,23 @@
 """A group of agents on threads of this process, each with its own stream and launches."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from orch.agents.agent import Agent
+from orch.agents.measure import Measurement
+from orch.dtypes import DATA_TYPES
+from orch.plans.checker.verdict import examine
+from orch.plans.ir import Plan
+from orch.plans.layout import usable_size
+from orch.plans.lowering import lower
+from orch.plans.program import Topology
+from orch.records import Settings
+
 T = TypeVar("T")
+# Set before CUDA starts. Otherwise one rank's kernel can queue behind another's that waits for it.
+KEEP_STREAMS_CONCURRENT = {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "CUDA_MODULE_LOADING": "EAGER"}
 
 
 class ThreadTransport:
@@ -37,3 +49,24 @@ def on_threads(count: int, work: Callable[[ThreadTransport], T]) -> list[T]:
         if (error := future.exception()) and not isinstance(error, threading.BrokenBarrierError):
             raise error
     return [future.result() for future in futures]
+
+
+def measure_in_process(
+    plan: Plan,
+    sizes: Iterable[int],
+    settings: Settings,
+    backend: str,
+    topology: Topology | None = None,
+    deadline_s: float = 20,
+) -> list[Measurement]:
+    """What a run's agents do, without Ray. By default one agent hosts every rank."""
+    topology = topology or Topology.together(plan.ranks)
+    program = lower(plan, topology, examine(plan) if settings.check else None)
+    sizes = [usable_size(plan, size, DATA_TYPES[settings.dtype].size) for size in sizes]
+
+    def work(transport: ThreadTransport) -> list[Measurement]:
+        agent = Agent(backend, transport)
+        agent.load(program)
+        return [agent.measure(plan.digest, size, settings, deadline_s) for size in sizes]
+
+    return on_threads(len(topology.island_of_agent), work)[0]

@@ -10,30 +10,44 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from orch.agents.communicator import Communicator as Communicator
+    from orch.agents.communicator import unique_id as unique_id
+    from orch.agents.dispatching import dispatch as dispatch
+    from orch.agents.execution import execute as execute
     from orch.db.history import runs as runs
     from orch.errors import OrchError as OrchError
     from orch.orchestrator.submission import submit as submit
+    from orch.orchestrator.submission import tune as tune
     from orch.plans.algorithms import new_plan as new_plan
     from orch.plans.checker.verdict import check as check
     from orch.plans.ir import Plan as Plan
     from orch.plans.loader import load as load
+    from orch.plans.tuning import Tuning as Tuning
     from orch.records import Finding as Finding
     from orch.records import Report as Report
     from orch.records import Result as Result
     from orch.records import Run as Run
+    from orch.records import Trial as Trial
 
 _MODULES = {
+    "Communicator": "agents.communicator",
+    "Finding": "records",
     "OrchError": "errors",
     "Plan": "plans.ir",
+    "Report": "records",
     "Result": "records",
     "Run": "records",
-    "Finding": "records",
-    "Report": "records",
+    "Trial": "records",
+    "Tuning": "plans.tuning",
     "check": "plans.checker.verdict",
+    "dispatch": "agents.dispatching",
+    "execute": "agents.execution",
     "load": "plans.loader",
     "new_plan": "plans.algorithms",
     "runs": "db.history",
     "submit": "orchestrator.submission",
+    "tune": "orchestrator.submission",
+    "unique_id": "agents.communicator",
 }
 __all__ = list(_MODULES)
 

@@ -33,5 +33,9 @@ class ResourceError(OrchError):
     """A cluster, a GPU, a library or memory that the work needs is missing."""
 
 
+class OutOfMemoryError(ResourceError):
+    """A size does not fit. Nothing was allocated."""
+
+
 class DatabaseError(OrchError):
     """The database cannot be opened, read or written."""

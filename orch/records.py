@@ -9,6 +9,14 @@ State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Verdict = Literal["ok", "error", "unknown"]
 
 
+class Geometry(Struct, frozen=True):
+    """How a plan's blocks are laid on a GPU."""
+
+    threads: int | None = None  # None: the plan's own
+    split: int = 1
+    packet: str = "ll16"
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     """What a run was asked to do. `rerun` repeats it."""
 
@@ -26,8 +34,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     packet: str = "ll16"
     threads: int | None = None
     split: int = 1
+    tuned: bool = False
     check: bool = True
     timeout: float | None = None
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.threads, self.split, self.packet)
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -62,6 +75,7 @@ class AgentInfo(Struct, frozen=True, kw_only=True):
     node: str  # Ray's id: one host can run several nodes
     gpu: Gpu | None
     versions: dict[str, str]
+    nccl_settings: dict[str, str]  # the NCCL_* variables, if NCCL was used
     ranks: tuple[int, ...] = ()
     island: int = 0
 
@@ -81,6 +95,12 @@ class Result(Struct, frozen=True, kw_only=True):
     launches_per_sample: int = 0
     threads: int | None = None  # per block, as launched
     agent_times_us: tuple[float, ...] = ()  # the median of each of the run's agents
+    candidate: str | None = None  # the settings that --tuned chose
+    exchanges: int = 0  # between islands, in one launch
+    crossing_bytes: int = 0
+    nccl_time_us: float | None = None
+    nccl_busbw_gbps: float | None = None
+    speedup: float | None = None  # over NCCL, only if each rank had its own GPU
 
 
 class Skipped(Struct, frozen=True):
@@ -110,3 +130,24 @@ class Run(Struct, frozen=True, kw_only=True):
     settings: Settings
     created_at: datetime
     finished_at: datetime | None
+
+
+class Trial(Struct, frozen=True, kw_only=True):
+    """One candidate at one size. Only an `ok` one has a time, and the others have a reason."""
+
+    candidate: str
+    size_bytes: int
+    time_us: float | None = None
+    status: Literal["ok", "wrong", "unsupported", "failed"]
+    best_so_far: bool = False
+    reason: str | None = None
+    chosen: bool = False  # its plan's best at this size, when timed again beside the default
+    dtype: str
+    plan_digest: str
+    threads: int
+    split: int
+    packet: str
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.threads, self.split, self.packet)

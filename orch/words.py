@@ -1,5 +1,7 @@
 """Phrases that several parts of orch print."""
 
+CPU_SETTING = "the CPU back end"  # how the setting of a tuning without GPUs begins
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

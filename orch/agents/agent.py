@@ -2,20 +2,23 @@
 
 import platform
 import socket
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import metadata, util
-from typing import Protocol
+from typing import TYPE_CHECKING, Any
 
 import orch
 from orch.agents import nvml
 from orch.agents.cpu_backend import CpuBackend
-from orch.agents.measure import Bench, Measurement, measure
+from orch.agents.measure import Measurement, measure
 from orch.agents.transport import Transport
 from orch.errors import ResourceError
 from orch.plans.layout import Layout
 from orch.plans.program import Program
-from orch.records import AgentInfo, Gpu, Settings
+from orch.records import AgentInfo, Geometry, Settings
+
+if TYPE_CHECKING:
+    from orch.agents.cuda.backend import CudaBackend
 
 _PACKAGES = {
     "ray": ("ray",),
@@ -25,22 +28,15 @@ _PACKAGES = {
 }
 
 
-class Backend(Protocol):
-    gpu: Gpu | None
-    versions: dict[str, str]
-    islands: tuple[int, ...]  # of every agent in the group
-
-    def bench(
-        self, program: Program, layout: Layout, settings: Settings, deadline_s: float
-    ) -> AbstractContextManager[Bench]: ...
-
-
 def require_cupy() -> None:
-    if not util.find_spec("cupy"):
-        raise ResourceError(
-            f"{socket.gethostname()} has a GPU, but CuPy is not installed there. In orch's source folder, run "
-            f'pip install ".[cuda{min(13, nvml.driver_cuda_major())}]", or use --backend cpu.'
-        )
+    if util.find_spec("cupy"):
+        return
+    if not nvml.visible_gpu_count():
+        raise ResourceError(f"{socket.gethostname()} has no NVIDIA GPU, and this needs one.")
+    raise ResourceError(
+        f"{socket.gethostname()} has a GPU, but CuPy is not installed there. In orch's source folder, run "
+        f'pip install ".[cuda{min(13, nvml.driver_cuda_major())}]", or use --backend cpu.'
+    )
 
 
 def installed_versions() -> dict[str, str]:
@@ -64,36 +60,51 @@ def version_conflicts(machines: Mapping[str, Mapping[str, str]]) -> list[str]:
     return conflicts
 
 
-def open_backend(name: str, transport: Transport, node: str) -> Backend:
-    if name == "cpu":
-        return CpuBackend(transport)
-    require_cupy()
-    from orch.agents.cuda.backend import CudaBackend
-
-    return CudaBackend(transport, node)
-
-
 class Agent:
     """All the agents of a group are created together, and then get the same calls."""
 
-    def __init__(self, backend: str, transport: Transport, node: str = "") -> None:
-        self._transport, self._node = transport, node
-        self._backend = open_backend(backend, transport, node)
+    def __init__(self, backend: str, transport: Transport, node: str = "", with_nccl: bool = False) -> None:
+        """`with_nccl` also times NCCL's own collective. It needs CUDA, and one rank on each agent."""
+        self._transport, self._node, self._with_nccl = transport, node, with_nccl
+        self._programs: dict[str, Program] = {}
+        self.backend: CpuBackend | CudaBackend
+        if backend == "cpu":
+            self.backend = CpuBackend(transport)
+        else:
+            require_cupy()
+            from orch.agents.cuda import backend as cuda
+
+            self.backend = cuda.CudaBackend(transport, node, with_nccl)
 
     def describe(self) -> AgentInfo:
         return AgentInfo(
             host=socket.gethostname(),
             node=self._node,
-            gpu=self._backend.gpu,
-            versions=installed_versions() | self._backend.versions,
-            island=self._backend.islands[self._transport.index],
+            gpu=self.backend.gpu,
+            versions=installed_versions() | self.backend.versions,
+            nccl_settings=self.backend.nccl_settings,
+            island=self.backend.islands[self._transport.index],
         )
 
-    def load(self, program: Program, settings: Settings) -> None:
-        self._program, self._settings = program, settings
+    def load(self, program: Program) -> None:
+        """Later calls name it by its plan's digest."""
+        self._programs[program.plan.digest] = program
 
-    def measure(self, size: int, deadline_s: float) -> Measurement:
+    def compile_ahead(self, work: Sequence[tuple[str, int, Geometry]], dtype: str) -> None:
+        """Compiles in parallel what `measure` will need for these digests, sizes and geometries."""
+        programs = ((self._programs[digest], size, geometry) for digest, size, geometry in work)
+        self.backend.compile_ahead([(p, Layout.of(p.plan, size), geometry) for p, size, geometry in programs], dtype)
+
+    def measure(self, digest: str, size: int, settings: Settings, deadline_s: float) -> Measurement:
         """`deadline_s` bounds each wait inside a kernel."""
-        layout = Layout.of(self._program.plan, size)
-        with self._backend.bench(self._program, layout, self._settings, deadline_s) as bench:
-            return measure(bench, self._settings, self._transport)
+        program = self._programs[digest]
+        layout = Layout.of(program.plan, size)
+        bench: Any
+        with self.backend.bench(program, layout, settings.dtype, settings.geometry, deadline_s) as bench:
+            measurement = measure(bench, settings.iters, settings.warmup, self._transport)
+            measurement = measurement._replace(crossing_bytes=program.crossing_chunks * bench.chunk_bytes)
+            if self._with_nccl and not measurement.wrong and not isinstance(self.backend, CpuBackend):
+                with self.backend.nccl_bench(bench) as baseline:
+                    nccl = measure(baseline, settings.iters, settings.warmup, self._transport)
+                measurement = measurement._replace(nccl=nccl)
+        return measurement

@@ -1,7 +1,7 @@
 """Checks and times a program with the reference executor. Its times are NumPy's, and say nothing of a GPU."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from orch.agents.cpu_executor import CpuExecutor, buffer_chunks
 from orch.agents.measure import Mismatch
 from orch.agents.pattern import POISON, Pattern
-from orch.agents.transport import Transport
-from orch.dtypes import DATA_TYPES
-from orch.errors import ResourceError
+from orch.agents.transport import Transport, agreed
+from orch.dtypes import DATA_TYPES, DataType
+from orch.errors import OutOfMemoryError
 from orch.plans.collectives import collective_of
 from orch.plans.ir import Buffer
 from orch.plans.layout import Layout
 from orch.plans.program import Program
-from orch.records import Gpu, Settings
+from orch.records import Geometry, Gpu
 from orch.sizes import describe_bytes
 
 _BLOCK_ELEMENTS = 1 << 15  # test data is made in pieces that stay in the processor's cache
@@ -31,21 +31,29 @@ class CpuBackend:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self.versions: dict[str, str] = {}
+        self.nccl_settings: dict[str, str] = {}
         self.islands = tuple(range(transport.size))
 
+    def compile_ahead(self, work: Sequence[tuple[Program, Layout, Geometry]], dtype: str) -> None:
+        """An interpreter compiles nothing."""
+
     @contextmanager
-    def bench(self, program: Program, layout: Layout, settings: Settings, deadline_s: float) -> Iterator["CpuBench"]:
+    def bench(
+        self, program: Program, layout: Layout, dtype: str, geometry: Geometry, deadline_s: float
+    ) -> Iterator["CpuBench"]:
         """No wait needs a deadline here, since a deadlock is seen at once."""
-        yield CpuBench(program, layout, settings, self._transport)
+        yield agreed(
+            self._transport, lambda: CpuBench(program, layout, DATA_TYPES[dtype], geometry.packet, self._transport)
+        )
 
 
 class CpuBench:
     default_warmup = 1
     threads: int | None = None
 
-    def __init__(self, program: Program, layout: Layout, settings: Settings, transport: Transport) -> None:
+    def __init__(self, program: Program, layout: Layout, dtype: DataType, packet: str, transport: Transport) -> None:
         self.plan, self.layout = program.plan, layout
-        dtype = DATA_TYPES[settings.dtype]
+        self.chunk_bytes = layout.chunk_bytes
         self.pattern = Pattern.of(self.plan, dtype)
         self._collective = collective_of(self.plan)
         self._ranks = program.topology.ranks_of(transport.index)
@@ -57,11 +65,11 @@ class CpuBench:
         )
         needed += (self.plan.ranks + 3) * layout.buffer_bytes(Buffer.INPUT)
         if needed > (free := psutil.virtual_memory().available):
-            raise ResourceError(
+            raise OutOfMemoryError(
                 f"it needs {describe_bytes(needed)} of host memory, and {describe_bytes(free)} are free. "
                 "Use a smaller size."
             )
-        self.executor = CpuExecutor(program, layout, dtype, settings.packet, transport)
+        self.executor = CpuExecutor(program, layout, dtype, packet, transport)
         self._inputs: NDArray[Any] = np.empty(0)
         self._reduced: NDArray[Any] = np.empty(0)
 

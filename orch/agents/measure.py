@@ -1,5 +1,6 @@
 """Checks one size, times it, and checks it again. Every agent of a group does this together."""
 
+import statistics
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
@@ -8,7 +9,6 @@ from orch.agents.transport import Transport, all_gather
 from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
 from orch.plans.layout import Layout, ceil_div
-from orch.records import Settings
 
 CHECKED_LAUNCHES = 3  # both halves of double scratch, then a half that holds stale packets
 SAMPLES = 20
@@ -35,6 +35,7 @@ class Bench(Protocol):
     pattern: Pattern
     default_warmup: int
     threads: int | None
+    chunk_bytes: int  # with any padding that a split adds
 
     def launch_on_new_data(self, seed: int) -> None:
         """Poisons the outputs, fills the inputs, and launches once."""
@@ -54,22 +55,32 @@ class Measurement(NamedTuple):
     threads: int | None
     wrong: int = 0
     fault: str = ""
+    crossing_bytes: int = 0
+    nccl: "Measurement | None" = None
+
+    @property
+    def slowest_us(self) -> list[float]:
+        return [max(sample) for sample in zip(*self.samples_us, strict=True)]
+
+    @property
+    def time_us(self) -> float:
+        return statistics.median(self.slowest_us)
 
 
-def measure(bench: Bench, settings: Settings, transport: Transport) -> Measurement:
+def measure(bench: Bench, iters: int | None, warmup: int | None, transport: Transport) -> Measurement:
     verdicts = _verdicts(bench, transport)
     for _ in range(CHECKED_LAUNCHES):
         if fault := next(verdicts):
             return fault
-    warmup = bench.default_warmup if settings.warmup is None else settings.warmup
+    warmup = bench.default_warmup if warmup is None else warmup
     if warmup:
         batches = ceil_div(warmup, _MOST_LAUNCHES_PER_SAMPLE)
         estimates = bench.time(ceil_div(warmup, batches), batches)
-    elif not settings.iters:
+    elif not iters:
         estimates = bench.time(1, 1)
-    if settings.iters:
-        launches = min(ceil_div(settings.iters, SAMPLES), _MOST_LAUNCHES_PER_SAMPLE)
-        samples = ceil_div(settings.iters, launches)
+    if iters:
+        launches = min(ceil_div(iters, SAMPLES), _MOST_LAUNCHES_PER_SAMPLE)
+        samples = ceil_div(iters, launches)
     else:
         microseconds = max(1, int(max(all_gather(transport, min(estimates)))))
         launches = min(ceil_div(_SAMPLE_MICROSECONDS, microseconds), _MOST_LAUNCHES_PER_SAMPLE)

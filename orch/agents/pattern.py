@@ -25,8 +25,7 @@ def numpy_type(dtype: DataType) -> np.dtype[Any]:
 def _mix(x: NDArray[Any]) -> NDArray[Any]:
     x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
     x = (x ^ x >> 15) * np.uint32(0x846CA68B)
-    x ^= x >> 16
-    return x
+    return np.asarray(x ^ x >> 16)
 
 
 class Pattern(NamedTuple):

@@ -1,6 +1,9 @@
 """How the agents of one group talk on the host. Every agent makes the same calls in the same order."""
 
-from typing import Protocol, TypeVar
+from collections.abc import Callable
+from typing import Protocol, TypeVar, cast
+
+from orch.errors import OrchError
 
 T = TypeVar("T")
 
@@ -27,3 +30,16 @@ def all_gather(transport: Transport, value: T) -> list[T]:
 
 def barrier(transport: Transport) -> None:
     all_gather(transport, None)
+
+
+def agreed(transport: Transport, work: Callable[[], T]) -> T:
+    """If the work fails on any agent, all raise that error, and the group stays in step."""
+    try:
+        result = work()
+    except OrchError as error:
+        all_gather(transport, error)
+        raise
+    for failure in all_gather(transport, cast("OrchError | None", None)):
+        if failure:
+            raise failure
+    return result

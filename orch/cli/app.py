@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import orch
-from orch.cli import check, doctor, history, plan, submit
+from orch.cli import check, doctor, history, plan, submit, tune
 from orch.cli.common import with_globals
 
 _STYLE: dict[str, Any] = {
@@ -47,7 +47,16 @@ def plan_root() -> None:
     """Write, describe and convert plans."""
 
 
-for command in (submit.submit, check.check, history.runs, history.show, submit.rerun, doctor.doctor):
+for command in (
+    submit.submit,
+    check.check,
+    history.runs,
+    history.show,
+    submit.rerun,
+    tune.tune,
+    tune.best,
+    doctor.doctor,
+):
     app.command()(with_globals(command))
 for plan_command in (plan.new, plan.algos, plan.show, plan.convert):
     plan_app.command()(with_globals(plan_command))

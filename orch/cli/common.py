@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import signal
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -80,4 +81,11 @@ def guarded(work: Callable[[], int | None]) -> int:
 
 def for_each(items: Iterable[T], work: Callable[[T], int | None]) -> int:
     """A bad item does not stop the others. The status is the highest."""
-    return max(guarded(functools.partial(work, item)) for item in items)
+    return max((guarded(functools.partial(work, item)) for item in items), default=0)
+
+
+def cancel_on_termination() -> None:
+    """A scheduler's SIGTERM or a closed terminal then ends the work as Ctrl-C does."""
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) is not signal.SIG_IGN:
+            signal.signal(stop, signal.default_int_handler)

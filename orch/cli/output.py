@@ -1,15 +1,12 @@
-"""Writing to the terminal and to files. Users' text stays text."""
+"""Writing to the terminal. Users' text stays text."""
 
 import csv
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 
-from orch.errors import UsageError
 from orch.words import printable
 
 
@@ -42,19 +39,5 @@ def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
             return cell
         return f"'{printable(cell)}" if cell.lstrip().startswith(("=", "+", "-", "@")) else printable(cell)
 
-    csv.writer(sys.stdout, lineterminator="\n").writerows([header, *(map(as_text, row) for row in rows)])
-
-
-def write_file(path: str, content: bytes) -> None:
-    """Replaces the file whole or not at all, since it may be the one that was read."""
-    target = Path(path)
-    try:
-        if target.exists() and not target.is_file():  # such as /dev/stdout
-            target.write_bytes(content)
-            return
-        target = target.resolve()
-        with TemporaryDirectory(dir=target.parent) as folder:
-            (partial := Path(folder, "partial")).write_bytes(content)
-            partial.replace(target)
-    except OSError as error:
-        raise UsageError(f"{path}: cannot write the file: {error.strerror}. Choose another place.") from None
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(as_text, row) for row in (header, *rows) if row)
+    sys.stdout.flush()

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from orch.cli.common import Csv, Json, options
-from orch.cli.output import notice, print_csv, print_json, print_table, write_file
+from orch.cli.output import notice, print_csv, print_json, print_table
 from orch.errors import UsageError
+from orch.files import write_file
 
 PlanPath = Annotated[str, typer.Argument(metavar="PLAN", help="An MSCCL++ JSON plan, of either dialect.")]
 Output = Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]

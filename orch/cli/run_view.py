@@ -1,5 +1,7 @@
 """How a run looks in the terminal."""
 
+from collections.abc import Callable
+
 from orch.cli.output import print_table, say
 from orch.records import Finding, Result, Run
 from orch.sizes import format_size
@@ -49,21 +51,25 @@ def print_findings(findings: list[Finding]) -> None:
 
 
 def _print_results(run: Run) -> None:
-    def row(result: Result) -> list[object]:
-        figures = result.time_us, result.p99_us, result.algbw_gbps, result.busbw_gbps
-        place = "in" if result.inplace else "out"
-        return [
-            result.size_bytes,
-            format_size(result.size_bytes),
-            result.dtype,
-            place,
-            *map(figure, figures),
-            result.wrong,
-        ]
-
-    time = "CPU time (us)" if run.backend == "cpu" else "time (us)"
-    header = ["size (B)", "size", "type", "place", time, "p99 (us)", "algbw (GB/s)", "busbw (GB/s)", "#wrong"]
-    print_table(header, map(row, run.results), align=">" * len(header))
+    columns: dict[str, Callable[[Result], object]] = {
+        "size (B)": lambda result: result.size_bytes,
+        "size": lambda result: format_size(result.size_bytes),
+        "type": lambda result: result.dtype,
+        "place": lambda result: "in" if result.inplace else "out",
+        "CPU time (us)" if run.backend == "cpu" else "time (us)": lambda result: figure(result.time_us),
+        "p99 (us)": lambda result: figure(result.p99_us),
+        "algbw (GB/s)": lambda result: figure(result.algbw_gbps),
+        "busbw (GB/s)": lambda result: figure(result.busbw_gbps),
+        "#wrong": lambda result: result.wrong,
+    }
+    optional: dict[str, Callable[[Result], object]] = {
+        "crossed (B)": lambda result: result.crossing_bytes,
+        "NCCL (us)": lambda result: figure(result.nccl_time_us),
+        "speed-up": lambda result: result.speedup and f"{result.speedup:.2f}x",
+    }
+    columns |= {title: cell for title, cell in optional.items() if any(map(cell, run.results))}
+    rows = ([cell(result) for cell in columns.values()] for result in run.results)
+    print_table(list(columns), rows, align=">" * len(columns))
 
 
 def _print_details(run: Run) -> None:
@@ -81,6 +87,8 @@ def _print_details(run: Run) -> None:
     for agent in run.agents[:1]:
         versions = agent.versions | ({"driver": agent.gpu.driver} if agent.gpu else {})
         say("Versions:  " + ", ".join(f"{name} {version}" for name, version in versions.items()))
+        if agent.nccl_settings:
+            say("NCCL:      " + " ".join(f"{name}={value}" for name, value in agent.nccl_settings.items()))
     say(f"Checker:   {run.verdict or 'skipped'}")
     print_findings(run.findings)
     if run.error and run.verdict != "error":

@@ -1,15 +1,13 @@
 """The commands that run plans."""
 
-import signal
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orch.cli.common import Json, PlanPaths, RunReference, for_each, options
-from orch.errors import UsageError
-from orch.sizes import parse_size, size_sweep
+from orch.cli import run_options as shared
+from orch.cli.common import Json, PlanPaths, RunReference, cancel_on_termination, for_each, options
 
 if TYPE_CHECKING:
     from orch.plans.ir import Plan
@@ -18,39 +16,27 @@ if TYPE_CHECKING:
 Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="T", help="A name for the run. Repeatable.")]
 
 
-def requested_sizes(sizes: list[str] | None, first: str | None, last: str | None, factor: float | None) -> list[int]:
-    listed = [parse_size(size) for size in sizes or ()]
-    if factor is not None and not (first or last):
-        raise UsageError("-f is the step of a sweep. Give its ends too, as in -b 1K -e 1G.")
-    if not (first or last):
-        return listed
-    end = parse_size(last or first or "")
-    return listed + size_sweep(parse_size(first) if first else min(1024, end), end, 2 if factor is None else factor)
-
-
 def submit(
     plans: PlanPaths,
-    gpus: Annotated[int | None, typer.Option(metavar="N", help="The plan's rank count, as a safeguard.")] = None,
-    size: Annotated[list[str] | None, typer.Option(metavar="S", help="A message size, such as 1M. Repeatable.")] = None,
-    minbytes: Annotated[str | None, typer.Option("-b", "--minbytes", metavar="S", help="A sweep's first size.")] = None,
-    maxbytes: Annotated[str | None, typer.Option("-e", "--maxbytes", metavar="S", help="A sweep's last size.")] = None,
-    stepfactor: Annotated[
-        float | None, typer.Option("-f", "--stepfactor", metavar="F", help="A sweep's factor. Default: 2.")
-    ] = None,
-    dtype: Annotated[
-        str, typer.Option(metavar="TYPE", help="float16, bfloat16, float32, int32 or uint32.")
-    ] = "float16",
-    iters: Annotated[int | None, typer.Option(metavar="N", help="Timed launches a size. Default: by its time.")] = None,
-    warmup: Annotated[int | None, typer.Option(metavar="N", help="Launches before the timing.")] = None,
-    backend: Annotated[str, typer.Option(metavar="NAME", help="auto, cuda or cpu.")] = "auto",
-    share: Annotated[bool, typer.Option("--share", help="Let ranks share GPUs if there are too few.")] = False,
-    exclusive: Annotated[bool, typer.Option("--exclusive", help="Refuse unless each rank gets a GPU.")] = False,
-    nodes: Annotated[int | None, typer.Option(metavar="N", help="Spread the ranks over exactly N nodes.")] = None,
-    on: Annotated[list[str] | None, typer.Option(metavar="HOST", help="Use only these hosts. Repeatable.")] = None,
-    exclude: Annotated[list[str] | None, typer.Option(metavar="HOST", help="Avoid this host. Repeatable.")] = None,
+    gpus: shared.Gpus = None,
+    size: shared.Sizes = None,
+    first: shared.First = None,
+    last: shared.Last = None,
+    factor: shared.Factor = None,
+    dtype: shared.Dtype = "float16",
+    iters: shared.Iters = None,
+    warmup: shared.Warmup = None,
+    backend: shared.Backend = "auto",
+    share: shared.Share = False,
+    exclusive: shared.Exclusive = False,
+    nodes: shared.Nodes = None,
+    on: shared.On = None,
+    exclude: shared.Exclude = None,
     threads: Annotated[int | None, typer.Option(metavar="T", help="Threads a block. Default: the plan's.")] = None,
     split: Annotated[int, typer.Option(metavar="K", help="Run each of the plan's blocks as K blocks.")] = 1,
     packet: Annotated[str, typer.Option(metavar="TYPE", help="ll16 or ll8.")] = "ll16",
+    tuned: Annotated[bool, typer.Option("--tuned", help="Use the settings that 'orch tune' found best.")] = False,
+    baseline: Annotated[str | None, typer.Option(metavar="nccl", help="Also time NCCL's own collective.")] = None,
     tag: Tags = None,
     no_check: Annotated[bool, typer.Option("--no-check", help="Skip the static checker, not the data check.")] = False,
     timeout: Annotated[
@@ -66,11 +52,12 @@ def submit(
       orch submit plan.json -b 1K -e 1G --dtype bfloat16 --tag baseline
       orch submit a.json b.json --size 1M --address 10.0.0.1:6379 --json
     """
-    from orch.orchestrator.request import make_settings, require_ranks
+    from orch.options import make_settings
+    from orch.orchestrator.request import require_ranks
     from orch.plans.loader import load
 
     settings = make_settings(
-        requested_sizes(size, minbytes, maxbytes, stepfactor),
+        shared.requested_sizes(size, first, last, factor),
         dtype=dtype,
         iters=iters,
         warmup=warmup,
@@ -83,6 +70,8 @@ def submit(
         threads=threads,
         split=split,
         packet=packet,
+        tuned=tuned,
+        baseline=baseline,
         check=not no_check,
         timeout=timeout,
     )
@@ -117,15 +106,12 @@ def _run_all(
 ) -> int:
     from orch.cli.progress import TerminalWatcher
     from orch.db.database import Database
+    from orch.options import check_tags
     from orch.orchestrator.cluster import Cluster
-    from orch.orchestrator.request import check_tags
     from orch.orchestrator.runner import execute_run
 
     check_tags(tags)
-    # A scheduler's SIGTERM or a closed terminal cancels a run as Ctrl-C does.
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) is not signal.SIG_IGN:
-            signal.signal(stop, signal.default_int_handler)
+    cancel_on_termination()
     with Cluster(options.address) as cluster, closing(TerminalWatcher(as_json)) as watcher:
 
         def run_one(path: str) -> int:

@@ -87,7 +87,7 @@ def _select(database: Database, conditions: Sequence[sa.ColumnElement[bool]], li
         .limit(limit)
     )
     with database.transaction() as connection:
-        rows = _records(connection, query)
+        rows = records(connection, query)
         ids = [row["id"] for row in rows]
         tags_of = _by_run(connection, tags, ["tag"], ids)
         agents_of = _by_run(connection, agents, agents.c.keys(), ids)
@@ -114,12 +114,12 @@ def _by_run(
     grouped = defaultdict(list)
     query = sa.select(table.c.run_id.label("run"), *(table.c[name] for name in columns)).order_by(*table.primary_key)
     for start in range(0, len(ids), _RUNS_PER_QUERY):
-        for row in _records(connection, query.where(table.c.run_id.in_(ids[start : start + _RUNS_PER_QUERY]))):
+        for row in records(connection, query.where(table.c.run_id.in_(ids[start : start + _RUNS_PER_QUERY]))):
             grouped[row["run"]].append(row)
     return grouped
 
 
-def _records(connection: sa.Connection, query: sa.Executable) -> list[dict[str, Any]]:
+def records(connection: sa.Connection, query: sa.Executable) -> list[dict[str, Any]]:
     rows = connection.execute(query)
     names = list(map(str, rows.keys()))  # msgspec refuses SQLAlchemy's subclass of str
     return [dict(zip(names, row, strict=True)) for row in rows]

@@ -14,6 +14,11 @@ from orch.plans.ir import Plan
 from orch.records import AgentInfo, Report, Result, Settings, Skipped, State
 
 
+def store_plan(database: Database, connection: sa.Connection, plan: Plan) -> None:
+    values = {"digest": plan.digest, "name": plan.name, "collective": plan.collective, "ranks": plan.ranks}
+    connection.execute(database.insert_if_new(tables.plans, **values, source=zlib.compress(plan.source)))
+
+
 class RunWriter:
     """Creates a running run."""
 
@@ -28,14 +33,6 @@ class RunWriter:
     ) -> None:
         self._database = database
         self._results = 0
-        stored_plan = database.insert_if_new(
-            tables.plans,
-            digest=plan.digest,
-            name=plan.name,
-            collective=plan.collective,
-            ranks=plan.ranks,
-            source=zlib.compress(plan.source),
-        )
         run = tables.runs.insert().values(
             plan_digest=plan.digest,
             plan_path=plan.origin,
@@ -49,7 +46,7 @@ class RunWriter:
             created_at=datetime.now(UTC),
         )
         with database.transaction() as connection:
-            connection.execute(stored_plan)
+            store_plan(database, connection, plan)
             self.run_id: int = connection.execute(run.returning(tables.runs.c.id)).scalar_one()
             self._insert(connection, tables.tags, [{"tag": tag} for tag in set(tags)])
 
@@ -68,8 +65,9 @@ class RunWriter:
             self._insert(connection, tables.agents, rows)
             self._update(connection, skipped=msgspec.to_builtins(skipped), notes=notes)
 
-    def add_result(self, result: Result, samples_us: list[list[float]]) -> None:
-        row = msgspec.to_builtins(result) | {"position": self._results, "samples_us": samples_us}
+    def add_result(self, result: Result, samples_us: list[list[float]], nccl_samples_us: list[list[float]]) -> None:
+        row = msgspec.to_builtins(result) | {"position": self._results}
+        row |= {"samples_us": samples_us, "nccl_samples_us": nccl_samples_us}
         with self._database.transaction() as connection:
             self._insert(connection, tables.results, [row])
         self._results += 1

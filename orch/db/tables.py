@@ -67,6 +67,7 @@ agents = sa.Table(
     sa.Column("ranks", sa.JSON, nullable=False),
     sa.Column("gpu", sa.JSON(none_as_null=True)),
     sa.Column("versions", sa.JSON, nullable=False),
+    sa.Column("nccl_settings", sa.JSON, nullable=False),
 )
 
 results = sa.Table(
@@ -86,5 +87,32 @@ results = sa.Table(
     sa.Column("launches_per_sample", sa.Integer, nullable=False),
     sa.Column("threads", sa.Integer),
     sa.Column("agent_times_us", sa.JSON, nullable=False),
+    sa.Column("candidate", sa.Text),
+    sa.Column("exchanges", sa.Integer, nullable=False),
+    sa.Column("crossing_bytes", sa.BigInteger, nullable=False),
+    sa.Column("nccl_time_us", sa.Double),
+    sa.Column("nccl_busbw_gbps", sa.Double),
+    sa.Column("speedup", sa.Double),
+    sa.Column("nccl_samples_us", sa.JSON, nullable=False),
     sa.Column("samples_us", sa.JSON, nullable=False),  # by agent, then by sample
+)
+
+trials = sa.Table(
+    "trials",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("setting", sa.Text, nullable=False),  # the back end, hardware and placement
+    sa.Column("software", sa.Text, nullable=False),
+    sa.Column("plan_digest", sa.String(64), sa.ForeignKey("plans.digest"), nullable=False, index=True),
+    sa.Column("dtype", sa.String(16), nullable=False),
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    sa.Column("threads", sa.Integer, nullable=False),
+    sa.Column("split", sa.Integer, nullable=False),
+    sa.Column("packet", sa.String(8), nullable=False),
+    sa.Column("candidate", sa.Text, nullable=False),
+    sa.Column("status", sa.String(16), nullable=False),
+    sa.Column("time_us", sa.Double),
+    sa.Column("reason", sa.Text),
+    sa.Column("chosen", sa.Boolean, nullable=False),
+    sa.Column("measured_at", UtcTime, nullable=False),
 )

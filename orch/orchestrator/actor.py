@@ -80,10 +80,10 @@ class AgentActor:
     def deliver(self, label: tuple[int, int], parcel: object) -> None:
         self._mailbox.put(label, parcel)
 
-    def start(self, backend: str, index: int, peers: list[Any], visible_gpus: list[str]) -> Reply:
+    def start(self, backend: str, with_nccl: bool, index: int, peers: list[Any], visible_gpus: list[str]) -> Reply:
         def create() -> None:
             node = ray.get_runtime_context().get_node_id()
-            self._agent = Agent(backend, RayTransport(index, peers, self._mailbox), node)
+            self._agent = Agent(backend, RayTransport(index, peers, self._mailbox), node, with_nccl)
 
         # Ray hides the peers' GPUs, which IPC needs. CUDA has not started yet, so this still counts.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible_gpus)

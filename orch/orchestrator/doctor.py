@@ -17,6 +17,7 @@ from orch.records import Settings
 from orch.words import counted
 
 _PATIENCE_SECONDS = 20
+_TIMEOUT_SECONDS = 120
 _TEST_BYTES = 4096
 
 
@@ -63,15 +64,14 @@ def _exercise(nodes: list[Node], gpus_each: int) -> list[str]:
     placement = Placement("cuda" if gpus_each else "cpu", tuple((node, ranks_each) for node in agents))
     plan = new_plan("allreduce", len(placement.agent_of_rank), "direct")
     with agent_group(placement, _PATIENCE_SECONDS) as group:
-        group.call("load", lower(plan, group.topology, examine(plan)), Settings(iters=1, warmup=0))
-        measurement, *_ = group.call("measure", _TEST_BYTES, _PATIENCE_SECONDS)
+        group.call("load", lower(plan, group.topology, examine(plan)))
+        settings = Settings(iters=1, warmup=0, timeout=_TIMEOUT_SECONDS)
+        measurement = group.measure(plan, _TEST_BYTES, settings, _PATIENCE_SECONDS, settings.timeout)
     if measurement.wrong:
         raise OrchError(f"A test allreduce gave a wrong result: {measurement.fault}.")
-    lines = [", ".join(f"{name} {version}" for name, version in group.agents[0].versions.items())]
+    lines = [group.software]
     lines += [
-        f"{gpu.model}, {gpu.memory_bytes >> 20:,} MiB, driver {gpu.driver}, {gpu.uuid}"
-        for agent in group.agents
-        if (gpu := agent.gpu)
+        f"{gpu.model}, {gpu.memory_bytes >> 20:,} MiB, {gpu.uuid}" for agent in group.agents if (gpu := agent.gpu)
     ]
     islands = len(set(group.topology.island_of_agent))
     if len(nodes) == 1 and gpus_each > 1:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import groupby
 from typing import Any
 
 import ray
@@ -13,24 +14,29 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orch.agents.agent import installed_versions, version_conflicts
+from orch.agents.measure import Measurement
 from orch.errors import ResourceError
 from orch.orchestrator.actor import AgentActor, Location
 from orch.orchestrator.placement import Placement
+from orch.plans.ir import Plan
 from orch.plans.program import Topology
-from orch.records import AgentInfo
+from orch.records import AgentInfo, Settings
+from orch.words import CPU_SETTING, counted
 
 _logger = logging.getLogger(__name__)
-SETUP_SECONDS = 180
+_SETUP_SECONDS = 180
+_LEAST_SETUP_SECONDS = 60  # a short --timeout is meant for the plan, and starting Python can take longer
+_REPORTING_SECONDS = 5  # past a timeout, for an agent to say who waited for what
 _POLL_SECONDS = 0.25  # how soon Ctrl-C is noticed
 _QUIET_WAIT_SECONDS = 5
 
 
 class AgentGroup:
-    def __init__(self, actors: list[Any], placement: Placement) -> None:
+    def __init__(self, actors: list[Any], placement: Placement, with_nccl: bool, patience_s: float | None) -> None:
         """Forms the group, with its agents ordered by node and device."""
         self._names = [f"agent {agent} on {node.host}" for agent, (node, _) in enumerate(placement.seats)]
-        deadline = time.monotonic() + SETUP_SECONDS
-        late = f"set-up took over {SETUP_SECONDS} s"
+        allowed = max(_LEAST_SETUP_SECONDS, patience_s) if patience_s else _SETUP_SECONDS
+        deadline, late = time.monotonic() + allowed, f"The agents' set-up took over {allowed:g} s"
         locations: list[Location] = self._gather([actor.locate.remote() for actor in actors], deadline, late)
         machines = {"this machine": installed_versions()} | {
             f"{location.host} (node {location.node[:8]})": location.versions for location in locations
@@ -47,7 +53,7 @@ class AgentGroup:
         for index, (own, actor) in enumerate(located):
             nearby = [gpu for peer, _ in located if peer.node == own.node for gpu in peer.gpu_ids]
             visible = list(dict.fromkeys(own.gpu_ids + nearby))
-            starts.append(actor.start.remote(placement.backend, index, self._actors, visible))
+            starts.append(actor.start.remote(placement.backend, with_nccl, index, self._actors, visible))
         self._gather(starts, deadline, late)
         described: list[AgentInfo] = self.call("describe", deadline=deadline, late=late)
         self.topology = Topology(placement.agent_of_rank, tuple(agent.island for agent in described))
@@ -56,6 +62,36 @@ class AgentGroup:
     def call(self, method: str, *arguments: object, deadline: float = math.inf, late: str = "") -> list[Any]:
         """Calls a method of every `Agent`. The first failure is raised at once, so that no peer's wait hides it."""
         return self._gather([actor.call.remote(method, *arguments) for actor in self._actors], deadline, late)
+
+    def measure(
+        self, plan: Plan, size: int, settings: Settings, patience_s: float, limit_s: float | None
+    ) -> Measurement:
+        """`patience_s` bounds each wait in a kernel, and `limit_s` the whole. The plan must have been loaded."""
+        deadline = time.monotonic() + (limit_s or math.inf) + _REPORTING_SECONDS
+        late = f"the --timeout of {settings.timeout or 0:g} s has passed"
+        measurements: list[Measurement] = self.call(
+            "measure", plan.digest, size, settings, patience_s, deadline=deadline, late=late
+        )
+        return measurements[0]
+
+    @property
+    def gpus_used(self) -> int:
+        return len({agent.gpu.uuid for agent in self.agents if agent.gpu})
+
+    @property
+    def setting(self) -> str:
+        """The hardware and placement. Timings are comparable only within one, and stored tunings are found by it."""
+        models = "/".join(sorted({agent.gpu.model for agent in self.agents if agent.gpu}))
+        hardware = f"{self.gpus_used} x {models}" if models else CPU_SETTING
+        islands = groupby(self.agents, lambda agent: (agent.node, agent.island))
+        shape = " | ".join("+".join(str(len(agent.ranks)) for agent in members) for _, members in islands)
+        return f"{hardware}, {counted(len({agent.node for agent in self.agents}), 'node')}, ranks by agent {shape}"
+
+    @property
+    def software(self) -> str:
+        first = self.agents[0]
+        versions = first.versions | ({"driver": first.gpu.driver} if first.gpu else {})
+        return ", ".join(f"{name} {version}" for name, version in versions.items())
 
     def _gather(self, calls: Sequence[Any], deadline: float, late: str) -> list[Any]:
         pending = {call: agent for agent, call in enumerate(calls)}
@@ -89,8 +125,8 @@ class AgentGroup:
 
 
 @contextmanager
-def agent_group(placement: Placement, patience_s: float | None) -> Iterator[AgentGroup]:
-    """Takes all the run's GPUs at once, waiting up to `patience_s` for them."""
+def agent_group(placement: Placement, patience_s: float | None, with_nccl: bool = False) -> Iterator[AgentGroup]:
+    """Takes all the run's GPUs at once, waiting up to `patience_s` for them. See `Agent` for `with_nccl`."""
     resource = "GPU" if placement.backend == "cuda" else "CPU"
     selectors = [{"ray.io/node-id": node.id} if node.id else {} for node, _ in placement.seats]
     with ExitStack() as cleanup:
@@ -108,7 +144,7 @@ def agent_group(placement: Placement, patience_s: float | None) -> Iterator[Agen
             ).remote(logging.getLogger("orch").getEffectiveLevel())
             cleanup.callback(ray.kill, actor)
             actors.append(actor)
-        yield AgentGroup(actors, placement)
+        yield AgentGroup(actors, placement, with_nccl, patience_s)
 
 
 def _await_bundles(bundles: Any, placement: Placement, resource: str, patience_s: float | None) -> None:

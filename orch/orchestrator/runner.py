@@ -2,34 +2,35 @@
 
 import logging
 import math
-import statistics
 import time
 from collections.abc import Sequence
 
-import numpy as np
+from msgspec.structs import replace
 
 from orch.agents.agent import require_cupy
-from orch.agents.measure import Measurement
 from orch.db.database import Database
 from orch.db.history import find_run
 from orch.db.recording import RunWriter
+from orch.db.trials import stored_trials
 from orch.errors import OrchError
 from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.group import AgentGroup, agent_group
 from orch.orchestrator.notes import method_notes
-from orch.orchestrator.placement import place
+from orch.orchestrator.placement import Placement, place
 from orch.orchestrator.request import resolve_sizes
+from orch.orchestrator.results import summarise
 from orch.plans.checker.verdict import examine, refusal
-from orch.plans.collectives import collective_of, shared_buffer
+from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
 from orch.plans.lowering import lower
+from orch.plans.program import Program
 from orch.plans.ranges import require_in_range
-from orch.records import Result, Run, Settings
+from orch.plans.tuning import best_trial
+from orch.records import Result, Run, Settings, Trial
 from orch.sizes import format_size
 
 _logger = logging.getLogger(__name__)
 WAIT_DEADLINE_SECONDS = 30  # for one wait in a kernel, unless the run has a timeout
-_REPORTING_SECONDS = 10  # past the timeout, for an agent to say who waited for what
 
 
 class Watcher:
@@ -48,6 +49,13 @@ class Watcher:
         _logger.info("run %d %s", run.id, run.state)
 
 
+def place_on(cluster: Cluster, ranks: int, settings: Settings) -> Placement:
+    placement = place(ranks, settings, cluster.nodes(settings.backend != "cpu"), cluster.owned)
+    if placement.backend == "cuda" and cluster.owned:
+        require_cupy()
+    return placement
+
+
 def execute_run(
     plan: Plan, settings: Settings, tags: Sequence[str], database: Database, cluster: Cluster, watcher: Watcher
 ) -> Run:
@@ -60,20 +68,20 @@ def execute_run(
         writer.finish("failed", refusal(report))
         return _ended(database, writer, watcher)
     require_in_range(plan)
-    with_gpus = settings.backend != "cpu"
-    placement = place(plan.ranks, settings, cluster.nodes(with_gpus), cluster.owned)
-    if placement.backend == "cuda" and cluster.owned:
-        require_cupy()
+    placement = place_on(cluster, plan.ranks, settings)
     sizes, skipped = resolve_sizes(plan, settings, placement.backend)
+    with_nccl = bool(settings.baseline) and placement.backend == "cuda" and len(placement.seats) == plan.ranks
     writer = RunWriter(database, plan, settings, tags, placement.backend, report)
     try:
         watcher.placed(plan, placement.summary(), sizes)
-        cluster.connect(with_gpus)
-        with agent_group(placement, settings.timeout) as group:
+        cluster.connect(settings.backend != "cpu")
+        with agent_group(placement, settings.timeout, with_nccl) as group:
             program = lower(plan, group.topology, checked)
-            writer.placed(group.agents, skipped, method_notes(program, placement.backend))
-            group.call("load", program, settings)
-            _measure_sizes(plan, sizes, settings, group, writer, watcher)
+            trials = stored_trials(database, group.setting, [plan.digest]) if settings.tuned else []
+            choices = {size: best_trial(trials, size, settings.dtype) for size in sizes}
+            writer.placed(group.agents, skipped, method_notes(program, group, settings, with_nccl, choices))
+            group.call("load", program)
+            _measure_sizes(program, choices, settings, group, writer, watcher)
         writer.finish("succeeded")
     except OrchError as error:
         writer.finish("failed", str(error))
@@ -94,49 +102,34 @@ def _ended(database: Database, writer: RunWriter, watcher: Watcher) -> Run:
 
 
 def _measure_sizes(
-    plan: Plan, sizes: list[int], settings: Settings, group: AgentGroup, writer: RunWriter, watcher: Watcher
+    program: Program,
+    choices: dict[int, Trial | None],
+    settings: Settings,
+    group: AgentGroup,
+    writer: RunWriter,
+    watcher: Watcher,
 ) -> None:
     deadline = time.monotonic() + (settings.timeout or math.inf)
-    late = f"the run passed its --timeout of {settings.timeout or 0:g} s"
-    for size in sizes:
+    for size, tuned in choices.items():
         try:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise OrchError(f"{late}. Raise it, or run fewer sizes.")
+            left = deadline - time.monotonic() if settings.timeout else None
+            if left is not None and left <= 0:
+                raise OrchError(f"the --timeout of {settings.timeout:g} s has passed. Raise it, or run fewer sizes.")
             watcher.measuring(size)
-            wait_deadline = left if settings.timeout else WAIT_DEADLINE_SECONDS
-            measurement, *_ = group.call(
-                "measure", size, wait_deadline, deadline=deadline + _REPORTING_SECONDS, late=late
+            used = (
+                replace(settings, threads=tuned.threads, split=tuned.split, packet=tuned.packet) if tuned else settings
             )
-            result = summarise(plan, size, settings.dtype, measurement)
-            writer.add_result(result, measurement.samples_us)
+            measurement = group.measure(program.plan, size, used, left or WAIT_DEADLINE_SECONDS, left)
+            result = summarise(program, size, settings.dtype, measurement, group.gpus_used)
+            result = replace(result, candidate=tuned.candidate if tuned else None)
+            nccl = measurement.nccl
+            writer.add_result(result, measurement.samples_us, nccl.samples_us if nccl else [])
             watcher.measured(result)
             if measurement.wrong:
                 raise OrchError(
-                    f"{plan.origin} gave a wrong result: {measurement.fault}. Fix the ops that write there."
+                    f"{program.plan.origin} gave a wrong result: {measurement.fault}. Try 'orch check' on it."
                 )
+            if nccl and nccl.wrong:
+                raise OrchError(f"NCCL's own collective gave a wrong result: {nccl.fault}. Run 'orch doctor'.")
         except OrchError as error:
             raise type(error)(f"At size {format_size(size)}: {error}") from error
-
-
-def summarise(plan: Plan, size: int, dtype: str, measurement: Measurement) -> Result:
-    inplace = shared_buffer(plan) is not None
-    if measurement.wrong:
-        return Result(
-            size_bytes=size, dtype=dtype, inplace=inplace, wrong=measurement.wrong, threads=measurement.threads
-        )
-    slowest = np.max(measurement.samples_us, axis=0)
-    time_us = float(np.median(slowest))
-    algbw_gbps = size / time_us / 1000
-    return Result(
-        size_bytes=size,
-        dtype=dtype,
-        inplace=inplace,
-        time_us=time_us,
-        p99_us=float(np.percentile(slowest, 99)),
-        algbw_gbps=algbw_gbps,
-        busbw_gbps=algbw_gbps * collective_of(plan).bus_factor(plan.ranks),
-        samples=len(slowest),
-        launches_per_sample=measurement.launches_per_sample,
-        threads=measurement.threads,
-        agent_times_us=tuple(map(statistics.median, measurement.samples_us)),
-    )

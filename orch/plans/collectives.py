@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from orch.errors import PlanError
+from orch.errors import PlanError, UsageError
 from orch.plans.ir import USER_BUFFERS, Buffer, Operand, Plan
 
 
@@ -53,6 +53,12 @@ COLLECTIVES = {
 
 def collective_name(spelling: str) -> str:
     return spelling.lower().replace("_", "").replace("-", "")
+
+
+def require_collective(spelling: str) -> str:
+    if collective_name(spelling) not in COLLECTIVES:
+        raise UsageError(f"{spelling!r} is not a collective. Use one of {', '.join(COLLECTIVES)}.")
+    return collective_name(spelling)
 
 
 def collective_of(plan: Plan) -> Collective:

@@ -2,17 +2,34 @@
 
 import difflib
 import json
+import os
 import re
 import reprlib
 from collections import Counter
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from orch.errors import PlanError
-from orch.plans.limits import MAX_COUNT, MAX_NESTING
+from orch.plans.limits import MAX_COUNT, MAX_FILE_BYTES, MAX_NESTING
 
 T = TypeVar("T")
 _PLAN_START = re.compile(r'\A\s*\{|(?<![^\r\n])\{(?=\s*")')
+
+
+def read_file(path: str | os.PathLike[str]) -> tuple[bytes, str]:
+    """A file's bytes, and its path as messages give it."""
+    origin = os.fsencode(path).decode(errors="replace")
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise PlanError(f"{origin}: cannot read the file: {error.strerror}. Check the path.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise PlanError(
+            f"{origin}: the file is over the limit of {MAX_FILE_BYTES >> 20} MiB. Save it without indentation."
+        )
+    return data, origin
 
 
 def parse_document(data: bytes, origin: str) -> dict[str, Any]:
@@ -109,7 +126,10 @@ class Node:
         return value
 
     def choice(self, key: str, choices: Collection[str], default: str | None = None, *, what: str = "") -> str:
-        value = self.text(key, default).strip().lower()
+        value = self.text(key, default)
+        if value in choices:
+            return value
+        value = value.strip().lower()
         if value not in choices:
             near = difflib.get_close_matches(value[:64], choices, 1)
             advice = f"Did you mean '{near[0]}'?" if near else f"Use one of {', '.join(choices)}."

@@ -3,16 +3,14 @@
 import hashlib
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from orch.errors import PlanError
 from orch.plans.allocation import collector_paused
-from orch.plans.document import Node, parse_document
+from orch.plans.document import Node, parse_document, read_file
 from orch.plans.ir import Plan
-from orch.plans.limits import MAX_FILE_BYTES, MAX_OPS, MAX_RANKS
+from orch.plans.limits import MAX_OPS, MAX_RANKS
 from orch.plans.v1 import read_v1
 from orch.plans.v2 import read_v2
 
@@ -21,13 +19,7 @@ PlanLike = Plan | str | os.PathLike[str]
 
 def load(path: str | os.PathLike[str]) -> Plan:
     """Reads a plan of either dialect. Raises `PlanError`, naming the place, if it cannot be read."""
-    origin = os.fsencode(path).decode(errors="replace")
-    try:
-        with Path(path).open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise PlanError(f"{origin}: cannot read the plan: {error.strerror}. Check the path.") from None
-    return parse_plan(data, origin)
+    return parse_plan(*read_file(path))
 
 
 def as_plan(plan: PlanLike) -> Plan:
@@ -36,11 +28,6 @@ def as_plan(plan: PlanLike) -> Plan:
 
 @collector_paused()
 def parse_plan(data: bytes, origin: str) -> Plan:
-    if len(data) > MAX_FILE_BYTES:
-        raise PlanError(
-            f"{origin}: the file is over the limit of {MAX_FILE_BYTES >> 20} MiB. If it is a plan, "
-            "save it without indentation."
-        )
     document = parse_document(data, origin)
     root = Node(document, f"{origin}:")
     ranks = len(root.items("gpus"))

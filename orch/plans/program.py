@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from orch.plans.ir import Block, Buffer, Operand, Plan, SimpleOp, Transfer, simple_ops
+from orch.plans.ir import USER_BUFFERS, Block, Buffer, Operand, Plan, SimpleOp, Transfer, simple_ops
 
 
 class Topology(NamedTuple):
@@ -74,6 +74,11 @@ class Program(Struct, frozen=True, dict=True):
     @property
     def crossing_chunks(self) -> int:
         return sum(message.chunks for exchange in self.exchanges for message in exchange.messages)
+
+    @cached_property
+    def reaches_peer_user_buffers(self) -> bool:
+        moves = ((op.site.rank, move) for op in self.ops() if isinstance(op, Transfer) for move in op.moves)
+        return any(to.rank != rank and to.buffer in USER_BUFFERS for rank, move in moves for to in move.operands)
 
     def blocks_on(self, agent: int, phase: Phase) -> list[Block]:
         return [block for block in phase.blocks if self.topology.agent_of_rank[block.rank] == agent]

@@ -1,34 +1,31 @@
 """Checks and times programs on an agent's GPU."""
 
+import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import cupy
-from cupy.cuda import driver, nvrtc, runtime
+from cupy.cuda import nvrtc, runtime
+from msgspec.structs import replace
 
 from orch.agents import nvml
 from orch.agents.cuda.bench import CudaBench, buffer_lengths
 from orch.agents.cuda.compiled import CompiledProgram
 from orch.agents.cuda.executor import CudaExecutor
 from orch.agents.cuda.group import CudaGroup
+from orch.agents.cuda.launching import explained_cuda_errors
 from orch.agents.cuda.memory import require_free
-from orch.agents.transport import Transport
+from orch.agents.cuda.nccl import nccl_environment, nccl_library
+from orch.agents.transport import Transport, agreed
 from orch.dtypes import DATA_TYPES
-from orch.errors import ResourceError
+from orch.errors import ResourceError, UnsupportedError
+from orch.plans.ir import USER_BUFFERS
 from orch.plans.layout import Layout
 from orch.plans.program import Program
-from orch.records import Gpu, Settings
-
-
-@contextmanager
-def explained_cuda_errors() -> Iterator[None]:
-    try:
-        yield
-    except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
-        raise ResourceError(
-            f"CUDA failed on {socket.gethostname()}: {error}. Run 'orch doctor' to test the GPU and its driver."
-        ) from error
+from orch.records import Geometry, Gpu
 
 
 def _nvrtc_version() -> str:
@@ -42,33 +39,72 @@ def _nvrtc_version() -> str:
 
 
 class CudaBackend:
-    def __init__(self, transport: Transport, node: str) -> None:
+    """Freeing is collective, so after an unforeseen error the memory is left to die with the agent."""
+
+    def __init__(self, transport: Transport, node: str, with_nccl: bool) -> None:
         with explained_cuda_errors():
             self.group = CudaGroup(transport, node)
         self.gpu: Gpu | None = nvml.describe_gpu(self.group.own.pci_bus_id)
         self.islands = self.group.islands
         self.versions = {"cupy": cupy.__version__, "nvrtc": _nvrtc_version()}
-        self._last: tuple[Program, Settings, CompiledProgram] | None = None
+        self.nccl_settings: dict[str, str] = {}
+        if with_nccl or len(set(self.islands)) > 1:
+            self.group.nccl()
+            major, rest = divmod(nccl_library().get_version(), 10000)
+            self.versions["nccl"] = f"{major}.{rest // 100}.{rest % 100}"
+            self.nccl_settings = nccl_environment()
+        self._compiled: dict[tuple[int, str, Geometry], CompiledProgram] = {}
 
-    def _compiled(self, program: Program, settings: Settings) -> CompiledProgram:
-        if not self._last or self._last[0] is not program or self._last[1] != settings:
-            self._last = program, settings, CompiledProgram(program, settings, self.group)
-        return self._last[2]
+    def _compile(self, program: Program, dtype: str, geometry: Geometry) -> CompiledProgram:
+        key = id(program), dtype, geometry  # the entry keeps the program alive, so its id stays its own
+        if key not in self._compiled:
+            self._compiled[key] = CompiledProgram(program, dtype, geometry, self.group)
+        return self._compiled[key]
+
+    def compile_ahead(self, work: Sequence[tuple[Program, Layout, Geometry]], dtype: str) -> None:
+        def precompile(item: tuple[Program, Layout, Geometry]) -> None:
+            program, layout, geometry = item
+            with suppress(UnsupportedError):  # its trial reports this
+                self._compile(program, dtype, geometry).precompile(layout)
+
+        neighbours = sum(member.host == self.group.own.host for member in self.group.members)
+        with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // neighbours)) as pool:
+            list(pool.map(precompile, work))
 
     @contextmanager
-    def bench(self, program: Program, layout: Layout, settings: Settings, deadline_s: float) -> Iterator[CudaBench]:
-        """Freeing is collective, so after an error the memory is left to die with the agent."""
+    def bench(
+        self, program: Program, layout: Layout, dtype: str, geometry: Geometry, deadline_s: float
+    ) -> Iterator[CudaBench]:
+        def prepare() -> CompiledProgram:
+            compiled = self._compile(program, dtype, geometry)
+            compiled.kernel(compiled.is_padded(layout))
+            buffers = buffer_lengths(program.plan, layout, compiled.ranks)
+            require_free(sum(buffers.values()) + compiled.workspace_bytes(layout))
+            return compiled
+
         with explained_cuda_errors():
             self.group.device.use()
-            compiled = self._compiled(program, settings)
-            workspace_bytes = compiled.workspace_map(layout).total_bytes
-            require_free(
-                sum(buffer_lengths(program.plan, layout, compiled.ranks).values())
-                + sum(workspace_bytes[rank] for rank in compiled.ranks)
-            )
-            bench = CudaBench(program.plan, layout, DATA_TYPES[settings.dtype], compiled.ranks, self.group)
-            executor = CudaExecutor(compiled, layout, deadline_s)
-            bench.use(executor.bind(layout, bench.pointers), executor.raise_if_gave_up, compiled.threads)
+            compiled = agreed(self.group.transport, prepare)
+            bench = CudaBench(program.plan, layout, DATA_TYPES[dtype], compiled.ranks, self.group)
+            self.executor = CudaExecutor(compiled, layout, deadline_s)
+            bench.use(self.executor.bind(layout, bench.pointers), self.executor.raise_if_gave_up, compiled.threads)
+            bench.chunk_bytes = compiled.slicing(layout).layout.chunk_bytes
             yield bench
-            executor.free()
+            self.executor.free()
+            bench.free()
+
+    @contextmanager
+    def nccl_bench(self, bench: CudaBench) -> Iterator[CudaBench]:
+        """Puts NCCL's own collective on a bench's buffers. Its alltoall cannot run in place, so it gets others."""
+        plan, layout, dtype, rank = bench.plan, bench.layout, bench.pattern.dtype, self.group.transport.index
+        if separate := plan.inplace and plan.collective == "alltoall":
+            plan = replace(plan, inplace=False)
+            agreed(self.group.transport, partial(require_free, sum(buffer_lengths(plan, layout, [rank]).values())))
+            bench = CudaBench(plan, layout, dtype, [rank], self.group)
+        send, recv = (bench.address(rank, buffer) for buffer in USER_BUFFERS)
+        bench.use(
+            self.group.nccl().collective(plan.collective, plan.reduction, dtype, layout, send, recv), lambda: None
+        )
+        yield bench
+        if separate:
             bench.free()

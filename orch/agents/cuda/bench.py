@@ -8,10 +8,10 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from orch.agents.cuda.executor import Enqueue
 from orch.agents.cuda.group import CudaGroup
 from orch.agents.cuda.launching import load_module
 from orch.agents.cuda.memory import download
+from orch.agents.cuda.nccl import Enqueue
 from orch.agents.measure import Mismatch
 from orch.agents.pattern import POISON, Pattern, numpy_type
 from orch.agents.transport import barrier
@@ -39,6 +39,7 @@ class CudaBench:
     def __init__(self, plan: Plan, layout: Layout, dtype: DataType, ranks: list[int], group: CudaGroup) -> None:
         self.plan, self.layout, self.pattern = plan, layout, Pattern.of(plan, dtype)
         self.threads: int | None = None
+        self.chunk_bytes = layout.chunk_bytes
         self._ranks, self._group, self._stream = ranks, group, group.stream
         self._part_elements = layout.part_bytes // dtype.size
         module = load_module(render_pattern(dtype, plan.reduction), group.device.id)

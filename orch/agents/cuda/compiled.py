@@ -7,6 +7,7 @@ from cupy.cuda import driver
 from orch.agents.cuda.group import CudaGroup
 from orch.agents.cuda.launching import load_module
 from orch.dtypes import DATA_TYPES
+from orch.kernels.compiler import compile_cubin
 from orch.kernels.geometry import (
     THREADS_PER_MULTIPROCESSOR,
     Slicing,
@@ -20,23 +21,23 @@ from orch.kernels.render import KERNEL_NAME, Kernel, Variant, render
 from orch.kernels.workspace import WorkspaceMap, number_counters
 from orch.plans.layout import UNIT, Layout
 from orch.plans.program import Phase, Program
-from orch.records import Settings
+from orch.records import Geometry
 
 
 class CompiledProgram:
-    def __init__(self, program: Program, settings: Settings, group: CudaGroup) -> None:
-        require_splittable(program.plan, settings.split)
+    def __init__(self, program: Program, dtype: str, geometry: Geometry, group: CudaGroup) -> None:
+        require_splittable(program.plan, geometry.split)
         self.program, self.group = program, group
         self.agent = group.transport.index
         self.ranks = program.topology.ranks_of(self.agent)
-        self.split = settings.split
+        self.split = geometry.split
         phases = [stage for stage in program.stages if isinstance(stage, Phase)]
         agents = range(group.transport.size)
         widest = [max(len(program.blocks_on(agent, phase)) for phase in phases) * self.split for agent in agents]
         resident = [sum(widest[peer] for peer in group.sharing_device_with(agent)) for agent in agents]
         # The slicing depends on the block size, so every agent takes the same one.
         self.threads = min(
-            resident_threads(settings.threads or program.plan.threads, resident[agent], member.multiprocessors)
+            resident_threads(geometry.threads or program.plan.threads, resident[agent], member.multiprocessors)
             for agent, member in enumerate(group.members)
         )
         self.blocks = sum(len(program.blocks_on(self.agent, phase)) for phase in phases) * self.split
@@ -44,7 +45,7 @@ class CompiledProgram:
         # A launch that is resident early must not take the room of another agent's current one.
         room = THREADS_PER_MULTIPROCESSOR // self.threads * group.own.multiprocessors
         self.may_overlap = self._resident == widest[self.agent] or 2 * self._resident <= room
-        self._variant = Variant(DATA_TYPES[settings.dtype], settings.packet, self.threads, self.split)
+        self._variant = Variant(DATA_TYPES[dtype], geometry.packet, self.threads, self.split)
         self._counters = number_counters(program)
         self._kernels: dict[bool, tuple[Kernel, Any]] = {}
 
@@ -59,10 +60,22 @@ class CompiledProgram:
             self._kernels[ragged] = kernel, function
         return self._kernels[ragged]
 
+    def precompile(self, layout: Layout) -> None:
+        """Fills the cache on disk. Safe on any thread, since it does not touch the GPU."""
+        variant = self._variant._replace(ragged=self.is_padded(layout))
+        compile_cubin(render(self.program, self.agent, variant).source, str(self.group.capability))
+
     def slicing(self, layout: Layout) -> Slicing:
         return slice_layout(layout, self.threads, self.split)
+
+    def is_padded(self, layout: Layout) -> bool:
+        return self.slicing(layout).layout.padded_part_bytes != layout.part_bytes
 
     def workspace_map(self, capacity: Layout) -> WorkspaceMap:
         chunk_bytes = self.slicing(capacity).layout.chunk_bytes
         padding = min(chunk_bytes, UNIT * self.split * longest_granule(self.threads, self.split))
         return WorkspaceMap(self.program, self._counters, self.split, chunk_bytes, padding)
+
+    def workspace_bytes(self, capacity: Layout) -> int:
+        total_bytes = self.workspace_map(capacity).total_bytes
+        return sum(total_bytes[rank] for rank in self.ranks)

@@ -1,6 +1,6 @@
 """The CUDA executor: a compiled program with its workspace, ready to launch on any buffers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,16 @@ from cupy.cuda import runtime
 from orch.agents.cuda.compiled import CompiledProgram
 from orch.agents.cuda.launching import KernelLaunch
 from orch.agents.cuda.memory import HostWords, download, upload
+from orch.agents.cuda.nccl import Enqueue, Parcel
 from orch.agents.transport import barrier
 from orch.errors import DeadlockError
 from orch.kernels.table import arguments_layout, build_table
+from orch.kernels.workspace import Region
 from orch.plans.ir import Buffer
 from orch.plans.layout import FLAG_PERIOD, UNIT, Layout
-from orch.plans.program import Phase
+from orch.plans.program import Exchange
 from orch.plans.waits import describe_waits
 
-Enqueue = Callable[[int], None]  # puts work on the stream with this handle
 Pointers = Mapping[tuple[int, Buffer], int]
 
 # Starting early saves about a microsecond, and can cost a long launch more by crowding its blocks.
@@ -45,8 +46,8 @@ class CudaExecutor:
     def bind(self, layout: Layout, pointers: Pointers) -> Enqueue:
         """Prepares launches on these buffers. The first call for even sizes, or for ragged ones, compiles."""
         compiled, program = self._compiled, self._compiled.program
+        ragged = compiled.is_padded(layout) or any(address % UNIT for address in pointers.values())
         layout, granule_units = compiled.slicing(layout)
-        ragged = layout.padded_part_bytes != layout.part_bytes or any(address % UNIT for address in pointers.values())
         kernel, function = compiled.kernel(ragged)
         early = self._group.capability >= 90 and layout.part_bytes <= _EARLY_START_BYTES
         bases = [0, *(pointers[buffer] for buffer in kernel.user_buffers)]
@@ -67,11 +68,27 @@ class CudaExecutor:
             arguments[field] = value
         steps: list[Enqueue] = []
         for stage in program.stages:
-            if isinstance(stage, Phase) and (rows := len(program.blocks_on(compiled.agent, stage))):
+            if isinstance(stage, Exchange):
+                steps.append(self._group.nccl().exchange(self._parcels(stage, layout.chunk_bytes)))
+            elif rows := len(program.blocks_on(compiled.agent, stage)):
                 blocks, cooperative = rows * compiled.split, len(compiled.ranks) > 1
                 steps.append(KernelLaunch(function, blocks, compiled.threads, arguments.copy(), cooperative, early))
                 arguments["first_row"] += rows
         return in_turn(steps)
+
+    def _parcels(self, exchange: Exchange, chunk_bytes: int) -> list[Parcel]:
+        agent_of = self._compiled.program.topology.agent_of_rank
+        return [
+            Parcel(
+                sent,
+                agent_of[far.rank],
+                self._workspaces.addresses[rank] + self._map.offsets[rank][Region.STAGING] + chunk * chunk_bytes,
+                chunks * chunk_bytes,
+            )
+            for source, destination, chunks in exchange.messages
+            for sent, (rank, _, chunk), far in ((True, source, destination), (False, destination, source))
+            if agent_of[rank] == self._compiled.agent
+        ]
 
     def _table(self, ragged: bool) -> int:
         if ragged not in self._tables:

@@ -1,5 +1,7 @@
 """A communicator group: which agents reach each other's memory, and how the others are reached."""
 
+import os
+import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -7,6 +9,7 @@ import cupy
 from cupy.cuda import runtime
 
 from orch.agents.cuda.memory import IslandMemory, Key, process_identity
+from orch.agents.cuda.nccl import Nccl, new_unique_id
 from orch.agents.transport import Transport, all_gather
 from orch.errors import ResourceError
 
@@ -15,6 +18,7 @@ _PEER_ACCESS_ALREADY_ENABLED = 704
 
 class Member(NamedTuple):
     node: str
+    host: str
     process: str
     pci_bus_id: str
     multiprocessors: int
@@ -23,8 +27,8 @@ class Member(NamedTuple):
 class CudaGroup:
     """Formed collectively, on each agent's current device."""
 
-    def __init__(self, transport: Transport, node: str) -> None:
-        self.transport = transport
+    def __init__(self, transport: Transport, node: str, nccl: Nccl | None = None) -> None:
+        self.transport, self._nccl = transport, nccl
         self.device = cupy.cuda.Device()
         self.device.use()
         self.capability = int(self.device.compute_capability)
@@ -32,7 +36,11 @@ class CudaGroup:
             raise ResourceError("orch needs a GPU of compute capability 7.0 or later. Use --backend cpu here.")
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.own = Member(
-            node, process_identity(), self.device.pci_bus_id, self.device.attributes["MultiProcessorCount"]
+            node,
+            socket.gethostname(),
+            process_identity(),
+            self.device.pci_bus_id,
+            self.device.attributes["MultiProcessorCount"],
         )
         self.members = all_gather(transport, self.own)
         self.islands = find_islands(all_gather(transport, [self._reaches(member) for member in self.members]))
@@ -59,6 +67,19 @@ class CudaGroup:
     def sharing_device_with(self, agent: int) -> list[int]:
         """The agents whose kernels run at the same time as `agent`'s, on its GPU. Processes take turns."""
         return [peer for peer, member in enumerate(self.members) if member == self.members[agent]]
+
+    def nccl(self) -> Nccl:
+        """The first call is collective."""
+        if not self._nccl:
+            gpus = [(member.host, member.pci_bus_id) for member in self.members]
+            if len(set(gpus)) < len(gpus):
+                # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+                os.environ["NCCL_HOSTID"] = f"{self.own.host}-agent-{self.transport.index}"
+            if len({member.host for member in self.members}) == 1:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            unique_id, *_ = all_gather(self.transport, b"" if self.transport.index else new_unique_id())
+            self._nccl = Nccl(self.transport.size, unique_id, self.transport.index)
+        return self._nccl
 
     def allocate(self, lengths: Mapping[Key, int]) -> IslandMemory[Key]:
         return IslandMemory(lengths, self.transport, self.island, self.stream)

@@ -2,12 +2,16 @@
 
 import ctypes
 import functools
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import cupy
-from cupy.cuda import driver
+from cupy.cuda import driver, runtime
 from numpy.typing import NDArray
 
+from orch.errors import ResourceError
 from orch.kernels.compiler import compile_cubin
 
 _COOPERATIVE = 2
@@ -30,10 +34,31 @@ class _Configuration(ctypes.Structure):
 
 
 @functools.cache
-def _launch_function() -> Any:
-    function = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
-    function.argtypes = (ctypes.c_void_p,) * 4
-    return function
+def _driver() -> Any:
+    library = ctypes.CDLL("libcuda.so.1")
+    library.cuLaunchKernelEx.argtypes = (ctypes.c_void_p,) * 4
+    return library
+
+
+@contextmanager
+def explained_cuda_errors() -> Iterator[None]:
+    try:
+        yield
+    except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
+        raise ResourceError(
+            f"CUDA failed on {socket.gethostname()}: {error}. Run 'orch doctor' to test the GPU and its driver."
+        ) from error
+
+
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread allocate and load modules while its caller captures a graph."""
+    mode = ctypes.c_int(runtime.streamCaptureModeRelaxed)
+    driver.check_status(_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)))
+    try:
+        yield
+    finally:
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
 @functools.cache
@@ -57,7 +82,7 @@ class KernelLaunch:
         self._arguments = arguments
         self._parameters = ctypes.c_void_p(arguments.ctypes.data)
         self._call = functools.partial(
-            _launch_function(),
+            _driver().cuLaunchKernelEx,
             ctypes.addressof(self._configuration),
             function.ptr,
             ctypes.addressof(self._parameters),

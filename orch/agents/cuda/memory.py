@@ -12,7 +12,7 @@ from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from orch.agents.transport import Transport, all_gather, barrier
-from orch.errors import ResourceError
+from orch.errors import OutOfMemoryError
 from orch.plans.layout import round_up
 from orch.sizes import describe_bytes
 
@@ -29,7 +29,7 @@ def process_identity() -> str:
 def require_free(needed: int) -> None:
     free, _ = runtime.memGetInfo()
     if needed > free:
-        raise ResourceError(
+        raise OutOfMemoryError(
             f"it needs {describe_bytes(needed)} of GPU memory, and {describe_bytes(free)} are free. "
             "Use a smaller size, or more GPUs."
         )

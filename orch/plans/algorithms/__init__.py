@@ -6,7 +6,7 @@ from typing import NamedTuple
 from orch.errors import UsageError
 from orch.plans.algorithms import allgather, allreduce, permutations, reducescatter
 from orch.plans.builder import Lane
-from orch.plans.collectives import COLLECTIVES, collective_name
+from orch.plans.collectives import COLLECTIVES, require_collective
 from orch.plans.ir import USER_BUFFERS, Buffer, Plan, RankSpec, Share, Transfer
 from orch.plans.loader import parse_plan
 from orch.plans.v2_writer import write_v2
@@ -42,11 +42,8 @@ ALGORITHMS = (
 
 
 def algorithms_for(collective: str) -> dict[str, Algorithm]:
-    if collective_name(collective) not in COLLECTIVES:
-        raise UsageError(f"{collective!r} is not a collective. Use one of {', '.join(COLLECTIVES)}.")
-    return {
-        algorithm.name: algorithm for algorithm in ALGORITHMS if algorithm.collective == collective_name(collective)
-    }
+    name = require_collective(collective)
+    return {algorithm.name: algorithm for algorithm in ALGORITHMS if algorithm.collective == name}
 
 
 def new_plan(collective: str, gpus: int, algo: str | None = None, nodes: int | None = None) -> Plan:
@@ -63,6 +60,12 @@ def new_plan(collective: str, gpus: int, algo: str | None = None, nodes: int | N
         raise UsageError(f"{gpus} ranks do not spread evenly over {nodes} nodes. Give a --nodes that divides --gpus.")
     plan = _build(choices[name], gpus, nodes)
     return parse_plan(write_v2(plan), plan.name)
+
+
+def single_rank_plan(collective: str) -> Plan:
+    """On one rank, every collective is a copy."""
+    copy = Algorithm(collective, "copy", lambda lane: lane.copy(lane.input(), lane.output()), "")
+    return parse_plan(write_v2(_build(copy, 1, 1)), collective)
 
 
 def _build(algorithm: Algorithm, ranks: int, nodes: int) -> Plan:

@@ -1,4 +1,4 @@
-"""Plans, runs and their results."""
+"""Plans, runs, their results, and tuning trials."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -48,6 +48,7 @@ def upgrade() -> None:
         sa.Column("ranks", sa.JSON, nullable=False),
         sa.Column("gpu", sa.JSON),
         sa.Column("versions", sa.JSON, nullable=False),
+        sa.Column("nccl_settings", sa.JSON, nullable=False),
     )
     _create_per_run(
         "results",
@@ -64,5 +65,30 @@ def upgrade() -> None:
         sa.Column("launches_per_sample", sa.Integer, nullable=False),
         sa.Column("threads", sa.Integer),
         sa.Column("agent_times_us", sa.JSON, nullable=False),
+        sa.Column("candidate", sa.Text),
+        sa.Column("exchanges", sa.Integer, nullable=False),
+        sa.Column("crossing_bytes", sa.BigInteger, nullable=False),
+        sa.Column("nccl_time_us", sa.Double),
+        sa.Column("nccl_busbw_gbps", sa.Double),
+        sa.Column("speedup", sa.Double),
+        sa.Column("nccl_samples_us", sa.JSON, nullable=False),
         sa.Column("samples_us", sa.JSON, nullable=False),
+    )
+    op.create_table(
+        "trials",
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("setting", sa.Text, nullable=False),
+        sa.Column("software", sa.Text, nullable=False),
+        sa.Column("plan_digest", sa.String(64), sa.ForeignKey("plans.digest"), nullable=False, index=True),
+        sa.Column("dtype", sa.String(16), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger, nullable=False),
+        sa.Column("threads", sa.Integer, nullable=False),
+        sa.Column("split", sa.Integer, nullable=False),
+        sa.Column("packet", sa.String(8), nullable=False),
+        sa.Column("candidate", sa.Text, nullable=False),
+        sa.Column("status", sa.String(16), nullable=False),
+        sa.Column("time_us", sa.Double),
+        sa.Column("reason", sa.Text),
+        sa.Column("chosen", sa.Boolean, nullable=False),
+        sa.Column("measured_at", sa.DateTime, nullable=False),
     )

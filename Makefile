@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The extra that suits this machine's NVIDIA driver, or nothing without one.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eo -m1 '^[0-9]+')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+
+.PHONY: run test lint
+
+run: .venv/installed-$(or $(CUDA),cpu)
+	$(BIN)/orch submit examples/allreduce_direct_n16.json --gpus 16
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-$(or $(CUDA),cpu): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
+
+# NVRTC needs no GPU, so the tests compile kernels everywhere.
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[dev,$(or $(CUDA),cuda13)]"
+	touch $@

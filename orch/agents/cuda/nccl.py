@@ -1,0 +1,109 @@
+"""NCCL among a group's agents: the exchanges between islands, and NCCL's own collectives."""
+
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from cupy.cuda import runtime
+
+from orch.dtypes import DataType
+from orch.errors import ResourceError
+from orch.plans.layout import Layout
+
+Enqueue = Callable[[int], None]  # puts work on the stream with this handle
+
+
+class Parcel(NamedTuple):
+    sent: bool
+    peer: int
+    address: int
+    length: int
+
+
+def nccl_library() -> Any:
+    try:
+        from cupy.cuda import nccl
+
+        nccl.get_version()
+    except (ImportError, AttributeError, RuntimeError) as error:
+        raise ResourceError(
+            f"NCCL is missing on {socket.gethostname()}. In orch's source folder, run "
+            f'pip install ".[cuda{runtime.runtimeGetVersion() // 1000}]".'
+        ) from error
+    return nccl
+
+
+def nccl_environment() -> dict[str, str]:
+    return {name: value for name, value in sorted(os.environ.items()) if name.startswith("NCCL_")}
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except nccl_library().NcclError as error:
+        raise ResourceError(
+            f"NCCL failed on {socket.gethostname()}: {error}. NCCL_DEBUG=WARN makes it say why. Check that the nodes "
+            "reach each other (NCCL_SOCKET_IFNAME), and that processes which share a GPU differ in NCCL_HOSTID."
+        ) from error
+
+
+def new_unique_id() -> bytes:
+    with _explained():
+        return bytes(nccl_library().get_unique_id())
+
+
+class Nccl:
+    def __init__(self, size: int, unique_id: bytes, rank: int) -> None:
+        """Blocks until every rank has called it."""
+        self._library, self._size, self._rank = nccl_library(), size, rank
+        with _explained():
+            self._communicator = self._library.NcclCommunicator(size, unique_id, rank)
+
+    def exchange(self, parcels: Iterable[Parcel]) -> Enqueue:
+        """One NCCL group. Both ends must list the parcels between them in the same order."""
+        library, send, receive = self._library, self._communicator.send, self._communicator.recv
+        calls = [(send if sent else receive, address, length, peer) for sent, peer, address, length in parcels]
+
+        def enqueue(stream: int) -> None:
+            with _explained():
+                library.groupStart()
+                for call, address, length, peer in calls:
+                    call(address, length, library.NCCL_UINT8, peer, stream)
+                library.groupEnd()
+
+        return enqueue
+
+    def collective(self, name: str, reduction: str, dtype: DataType, layout: Layout, send: int, recv: int) -> Enqueue:
+        """NCCL's own version, with one rank on each agent."""
+        part, size, rank = layout.part_bytes, self._size, self._rank
+        if name == "sendrecv":
+            return self.exchange(
+                [Parcel(True, (rank + 1) % size, send, part), Parcel(False, (rank - 1) % size, recv, part)]
+            )
+        if name == "alltoall":
+            ends = ((True, send), (False, recv))
+            return self.exchange(
+                Parcel(sent, peer, start + peer * part, part) for peer in range(size) for sent, start in ends
+            )
+        call = getattr(
+            self._communicator, {"allreduce": "allReduce", "allgather": "allGather"}.get(name, "reduceScatter")
+        )
+        constants = [dtype.name] if name == "allgather" else [dtype.name, reduction]
+        arguments = [getattr(self._library, f"NCCL_{constant.upper()}") for constant in constants]
+
+        def enqueue(stream: int) -> None:
+            with _explained():
+                call(send, recv, part // dtype.size, *arguments, stream)
+
+        return enqueue
+
+    def all_gather(self, send: int, recv: int, length: int, stream: int) -> None:
+        with _explained():
+            self._communicator.allGather(send, recv, length, self._library.NCCL_UINT8, stream)
+
+    def abort(self) -> None:
+        """Blocks while a captured graph still holds NCCL work."""
+        self._communicator.abort()

@@ -1,0 +1,37 @@
+"""Runs all of a plan's ranks on the caller's arrays, in one launch on their GPU."""
+
+from typing import Any
+
+import cupy
+
+from orch.agents.cuda.group import CudaGroup
+from orch.agents.cuda.launching import relaxed_capture
+from orch.agents.cuda.session import Session
+from orch.agents.tensors import is_torch, on_device, stream_handle
+from orch.agents.transport import Alone
+from orch.plans.ir import Plan
+from orch.records import Geometry
+
+_DEADLINE_SECONDS = 30
+_sessions: dict[tuple[int, int], Session] = {}  # by device and stream, since a workspace serves one launch at a time
+
+
+def execute_on_device(
+    plan: Plan, inputs: list[Any], shape: tuple[int, ...], geometry: Geometry, stream: Any
+) -> list[Any]:
+    sends = [on_device(array, "inputs") for array in inputs]
+    device = sends[0].device
+    with cupy.cuda.Device(device):
+        outputs = [array.new_empty(shape) if is_torch(array) else cupy.empty(shape, array.dtype) for array in inputs]
+        if not sends[0].nbytes:
+            return outputs
+        recvs = [on_device(array, "outputs") for array in outputs]
+        handle = stream_handle(stream, inputs[0], device)
+        if (device, handle) not in _sessions:
+            with relaxed_capture():
+                _sessions[device, handle] = Session(CudaGroup(Alone(), ""), _DEADLINE_SECONDS)
+        session, call = _sessions[device, handle], (plan.digest, geometry, *sends, *recvs)
+        if not session.repeat(call, handle):
+            session.prepare(call, plan, geometry, sends, recvs)
+            session.repeat(call, handle)
+    return outputs

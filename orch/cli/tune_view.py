@@ -1,0 +1,127 @@
+"""How trials and winners look in the terminal."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from orch.cli.common import options
+from orch.cli.output import notice, print_csv, print_json, print_table, say
+from orch.cli.run_view import figure
+from orch.plans.candidates import own_geometry
+from orch.plans.ir import Plan
+from orch.plans.tuning import Tuning, winners
+from orch.records import Trial
+from orch.sizes import format_size
+from orch.words import CPU_SETTING
+
+_TRIAL_COLUMNS = ("candidate", "size_bytes", "time_us", "status", "best_so_far", "reason")
+
+
+class TrialPrinter:
+    """Prints rows as they finish. For a script, --sort holds them back instead of printing them twice."""
+
+    def __init__(self, as_json: bool, as_csv: bool, sort: bool) -> None:
+        self._as_json, self._as_csv, self._sort = as_json, as_csv, sort
+        self._for_script = as_json or as_csv
+        self._needs_header = True
+        self._width = 0
+
+    def begin(self, names: Sequence[str]) -> None:
+        self._width = max(map(len, ["candidate", *names]))
+
+    def trial(self, trial: Trial) -> None:
+        if not (self._sort and self._for_script):
+            self._row(trial)
+
+    def _row(self, trial: Trial) -> None:
+        header, self._needs_header = self._needs_header, False
+        if self._as_json:
+            print_json(trial)
+        elif self._as_csv:
+            print_csv(_TRIAL_COLUMNS if header else (), [[getattr(trial, name) for name in _TRIAL_COLUMNS]])
+        else:
+            if header:
+                say(f"{'size':>9}  {'candidate':<{self._width}}  {'time (us)':>11}")
+            outcome = (
+                "*" if trial.best_so_far else f"{trial.status}: {trial.reason.splitlines()[0]}" if trial.reason else ""
+            )
+            size, time = format_size(trial.size_bytes), figure(trial.time_us) or "-"
+            say(f"{size:>9}  {trial.candidate:<{self._width}}  {time:>11}  {outcome}".rstrip())
+
+    def end(self, tuning: Tuning, plans: Mapping[str, Plan]) -> None:
+        if self._sort:
+            if not self._for_script:
+                say()
+                say("Ranked:")
+            for trial in sorted(tuning.trials, key=lambda t: (t.size_bytes, t.time_us or math.inf)):
+                self._row(trial if self._for_script else msgspec.structs.replace(trial, best_so_far=False))
+        if self._for_script and options.quiet:
+            return
+        write = notice if self._for_script else say
+        defaults = {(plan.digest, own_geometry(plan)) for plan in plans.values()}
+        for position, winner in enumerate(winners(tuning.trials)):
+            if position == 0 and not self._for_script:
+                say()
+            beside = [
+                f", against {figure(trial.time_us)} with the plan's own geometry"
+                for trial in tuning.trials
+                if (trial.plan_digest, trial.size_bytes) == (winner.plan_digest, winner.size_bytes)
+                and (trial.plan_digest, trial.geometry) in defaults
+                and trial.time_us
+                and trial is not winner
+            ]
+            time = f"{figure(winner.time_us)} {_unit(tuning)}"
+            write(f"Best at {format_size(winner.size_bytes)}: {winner.candidate}, {time}{''.join(beside)}")
+
+
+def _unit(tuning: Tuning) -> str:
+    return "CPU us" if tuning.setting.startswith(CPU_SETTING) else "us"
+
+
+def print_best(tunings: Sequence[Tuning], size: int | None, as_json: bool, as_csv: bool) -> list[Tuning]:
+    """Returns the tunings that had something to show."""
+    shown: list[Tuning] = []
+    flat = []
+    for tuning in tunings:
+        rows = [
+            (each, trial)
+            for dtype in sorted({trial.dtype for trial in tuning.trials})
+            for each in tuning.ranges(dtype)
+            if size is None or each.first <= size <= each.last
+            for trial in (each.winners if size is None else [tuning.best(size, dtype)])
+        ]
+        if not rows:
+            continue
+        if not (as_json or as_csv):
+            if shown:
+                say()
+            say(f"{tuning.collective} on {tuning.setting}")
+            print_table(
+                ["type", "above", "up to", "candidate", "tuned at", f"time ({_unit(tuning)})"],
+                (
+                    [
+                        trial.dtype,
+                        format_size(each.first - 1),
+                        format_size(each.last),
+                        trial.candidate,
+                        format_size(trial.size_bytes),
+                        figure(trial.time_us),
+                    ]
+                    for each, trial in rows
+                ),
+                align="<>><>>",
+            )
+        shown.append(tuning)
+        flat += [
+            msgspec.to_builtins(trial)
+            | {"best_so_far": True, "from_bytes": each.first, "to_bytes": each.last}
+            | {"ranks": tuning.ranks, "setting": tuning.setting}
+            for each, trial in rows
+        ]
+    if as_json:
+        for row in flat:
+            print_json(row)
+    elif as_csv and flat:
+        print_csv(list(flat[0]), (list(row.values()) for row in flat))
+    return shown

@@ -1,0 +1,58 @@
+"""Remembers tuning trials by plan content, hardware and placement."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+import msgspec
+import sqlalchemy as sa
+
+from orch.db.database import Database
+from orch.db.history import plan_source, records
+from orch.db.recording import store_plan
+from orch.db.tables import plans, trials
+from orch.plans.ir import Plan
+from orch.plans.tuning import Tuning
+from orch.records import Trial
+
+_IDENTITY = ("plan_digest", "dtype", "size_bytes", "threads", "split", "packet")
+
+
+def store_plans(database: Database, tuned: Iterable[Plan]) -> None:
+    with database.transaction() as connection:
+        for plan in tuned:
+            store_plan(database, connection, plan)
+
+
+def store_trials(database: Database, setting: str, software: str, measured: Iterable[Trial]) -> None:
+    """Each replaces the earlier trial of its candidate and size."""
+    with database.transaction() as connection:
+        for trial in measured:
+            row = msgspec.to_builtins(trial) | {"setting": setting, "software": software}
+            del row["best_so_far"]
+            connection.execute(
+                trials.delete().where(*(trials.c[name] == row[name] for name in ("setting", *_IDENTITY)))
+            )
+            connection.execute(trials.insert().values(**row, measured_at=datetime.now(UTC)))
+
+
+def stored_trials(database: Database, setting: str, digests: Iterable[str], software: str | None = None) -> list[Trial]:
+    query = trials.select().where(trials.c.setting == setting, trials.c.plan_digest.in_(list(digests)))
+    with database.transaction() as connection:
+        rows = records(connection, query if software is None else query.where(trials.c.software == software))
+    return msgspec.convert(rows, list[Trial])
+
+
+def stored_tunings(database: Database, collective: str, ranks: int | None) -> list[Tuning]:
+    """One for each setting, the most recently tuned first. Unlike settings are never mixed."""
+    query = sa.select(trials, plans.c.ranks).join_from(trials, plans).where(plans.c.collective == collective)
+    if ranks is not None:
+        query = query.where(plans.c.ranks == min(ranks, 2**31 - 1))
+    by_setting = defaultdict(list)
+    with database.transaction() as connection:
+        for row in records(connection, query.order_by(trials.c.measured_at.desc())):
+            by_setting[row["setting"], row["ranks"]].append(msgspec.convert(row, Trial))
+    return [
+        Tuning(collective, count, setting, found, lambda digest: plan_source(database, digest))
+        for (setting, count), found in by_setting.items()
+    ]
