@@ -10,7 +10,7 @@ from orch.cli.output import notice, print_csv, print_json, print_table, say
 from orch.cli.run_view import figure
 from orch.plans.candidates import own_geometry
 from orch.plans.ir import Plan
-from orch.plans.tuning import Tuning, winners
+from orch.plans.tuning import SizeRange, Tuning, winners
 from orch.records import Trial
 from orch.sizes import format_size
 from orch.words import CPU_SETTING
@@ -79,6 +79,11 @@ def _unit(tuning: Tuning) -> str:
     return "CPU us" if tuning.setting.startswith(CPU_SETTING) else "us"
 
 
+def _range_row(sizes: SizeRange, winner: Trial) -> list[object]:
+    bounds = format_size(sizes.first - 1), format_size(sizes.last)
+    return [winner.dtype, *bounds, winner.candidate, format_size(winner.size_bytes), figure(winner.time_us)]
+
+
 def print_best(tunings: Sequence[Tuning], size: int | None, as_json: bool, as_csv: bool) -> list[Tuning]:
     """Returns the tunings that had something to show."""
     shown: list[Tuning] = []
@@ -99,17 +104,7 @@ def print_best(tunings: Sequence[Tuning], size: int | None, as_json: bool, as_cs
             say(f"{tuning.collective} on {tuning.setting}")
             print_table(
                 ["type", "above", "up to", "candidate", "tuned at", f"time ({_unit(tuning)})"],
-                (
-                    [
-                        trial.dtype,
-                        format_size(each.first - 1),
-                        format_size(each.last),
-                        trial.candidate,
-                        format_size(trial.size_bytes),
-                        figure(trial.time_us),
-                    ]
-                    for each, trial in rows
-                ),
+                (_range_row(each, trial) for each, trial in rows),
                 align="<>><>>",
             )
         shown.append(tuning)

@@ -169,6 +169,9 @@ class Tuner:
             return replace(trial, status="failed", reason=str(error))
         if measurement.wrong:
             return replace(trial, status="wrong", reason=measurement.fault)
+        if measurement.threads not in (None, threads) and each.geometry != own_geometry(each.plan):
+            reason = f"its blocks fit on the GPU together only with {measurement.threads} threads"
+            return replace(trial, status="unsupported", reason=reason)
         return replace(trial, time_us=measurement.time_us)
 
     def _confirm(self, label: str, plan: Plan, size: int, best_us: float) -> None:

@@ -86,11 +86,11 @@ class CudaBackend:
             self.group.device.use()
             compiled = agreed(self.group.transport, prepare)
             bench = CudaBench(program.plan, layout, DATA_TYPES[dtype], compiled.ranks, self.group)
-            self.executor = CudaExecutor(compiled, layout, deadline_s)
-            bench.use(self.executor.bind(layout, bench.pointers), self.executor.raise_if_gave_up, compiled.threads)
+            bench.executor = CudaExecutor(compiled, layout, deadline_s)
+            bench.use(bench.executor.bind(layout, bench.pointers), bench.executor.raise_if_gave_up, compiled.threads)
             bench.chunk_bytes = compiled.slicing(layout).layout.chunk_bytes
             yield bench
-            self.executor.free()
+            bench.executor.free()
             bench.free()
 
     @contextmanager

@@ -8,6 +8,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from orch.agents.cuda.executor import CudaExecutor
 from orch.agents.cuda.group import CudaGroup
 from orch.agents.cuda.launching import load_module
 from orch.agents.cuda.memory import download
@@ -35,6 +36,7 @@ def buffer_lengths(plan: Plan, layout: Layout, ranks: list[int]) -> dict[tuple[i
 
 class CudaBench:
     default_warmup = 5
+    executor: CudaExecutor  # set if a plan runs on it
 
     def __init__(self, plan: Plan, layout: Layout, dtype: DataType, ranks: list[int], group: CudaGroup) -> None:
         self.plan, self.layout, self.pattern = plan, layout, Pattern.of(plan, dtype)
@@ -55,11 +57,12 @@ class CudaBench:
         for _, address in self._guards:
             runtime.memsetAsync(address, _GUARD, GUARD_BYTES, self._stream.ptr)
         self._verdicts = runtime.malloc(16 * len(ranks))
+        self._clear_verdicts()
         self._stream.synchronize()
 
     def use(self, enqueue: Enqueue, raise_if_failed: Callable[[], None], threads: int | None = None) -> None:
         """Sets what is checked and timed."""
-        self._enqueue, self._raise_if_failed, self.threads = enqueue, raise_if_failed, threads
+        self.enqueue, self._raise_if_failed, self.threads = enqueue, raise_if_failed, threads
         # A peer that is still compiling would eat into the deadlines of this agent's waits.
         barrier(self._group.transport)
 
@@ -68,18 +71,24 @@ class CudaBench:
         return self.pointers[rank, held] + parts * self.layout.part_bytes
 
     def launch_on_new_data(self, seed: int) -> None:
+        self.enqueue_new_data(seed)
+        self.enqueue(self._stream.ptr)
+        self._finish()
+
+    def enqueue_new_data(self, seed: int) -> None:
         count, stream = self._part_elements * self.layout.input_parts, self._stream.ptr
         for rank in self._ranks:
             source, output = (self.address(rank, buffer) for buffer in USER_BUFFERS)
             runtime.memsetAsync(output, POISON, self.layout.buffer_bytes(Buffer.OUTPUT), stream)
             arguments = *map(np.uint64, [source, count]), *map(np.uint32, [seed, rank, self.pattern.amplitude])
             self._run(self._fill, count, arguments)
-        self._enqueue(stream)
-        self._finish()
 
     def mismatches(self, seed: int, shift: int) -> list[Mismatch]:
+        self.enqueue_comparison(seed, shift)
+        return self.collect_mismatches()
+
+    def enqueue_comparison(self, seed: int, shift: int) -> None:
         collective, count = collective_of(self.plan), self._part_elements
-        runtime.memsetAsync(self._verdicts, 0, 16 * len(self._ranks), self._stream.ptr)
         for position, rank in enumerate(self._ranks):
             for part in range(self.layout.output_parts):
                 senders, input_part = collective.contributors(self.plan.ranks, rank, part, shift)
@@ -91,7 +100,11 @@ class CudaBench:
                     np.uint64(self._verdicts + 16 * position),
                 )
                 self._run(self._compare, count, arguments)
+
+    def collect_mismatches(self) -> list[Mismatch]:
+        """From all the comparisons since the last call."""
         verdicts = download(self._verdicts, 2 * len(self._ranks), np.uint64, self._stream).reshape(-1, 2)
+        self._clear_verdicts()
         found = []
         for rank, (wrong, complement) in zip(self._ranks, verdicts, strict=True):
             if wrong:
@@ -101,6 +114,9 @@ class CudaBench:
                 )
                 found.append(Mismatch(rank, int(wrong), first, float(actual[0])))
         return found
+
+    def _clear_verdicts(self) -> None:
+        runtime.memsetAsync(self._verdicts, 0, 16 * len(self._ranks), self._stream.ptr)
 
     def overrun_ranks(self) -> list[int]:
         return [
@@ -112,7 +128,7 @@ class CudaBench:
     def time(self, launches: int, samples: int) -> list[float]:
         self._stream.begin_capture()
         for _ in range(launches):
-            self._enqueue(self._stream.ptr)
+            self.enqueue(self._stream.ptr)
         graph = self._stream.end_capture()
         graph.upload(self._stream)
         events = [cupy.cuda.Event() for _ in range(samples + 1)]

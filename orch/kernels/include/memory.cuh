@@ -8,16 +8,16 @@ struct Words {
   u32 word[N];
 };
 
-// Plain data is read once, so it need not stay in L1.
+// No cache hint: streaming hints made in-place plans slower, by evicting lines just before they are stored to.
 template <int N>
 INLINE Words<N> load_plain(u64 address) {
   Words<N> value;
   u32* w = value.word;
   if constexpr (N == 4)
-    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];"
+    asm volatile("ld.global.v4.b32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(address) : "memory");
   else if constexpr (N == 2)
-    asm volatile("ld.global.L1::no_allocate.v2.b32 {%0,%1}, [%2];"
+    asm volatile("ld.global.v2.b32 {%0,%1}, [%2];"
                  : "=r"(w[0]), "=r"(w[1]) : "l"(address) : "memory");
   else
     asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(address) : "memory");

@@ -28,7 +28,7 @@ struct Shape {
 constexpr int BATCH = 8;
 
 // One thread's items: `Unroll` of them, `STRIDE` apart, each N words of data. Those past `left` are skipped.
-template <class S, int N, int Unroll, bool Ragged>
+template <class S, int N, int Unroll, bool Ragged, int Batch = BATCH>
 struct Items {
   using Loaded = typename Choice<Ragged, RaggedWord, Words<N>>::type;
   static constexpr u32 STRIDE = THREADS * SPLIT;
@@ -57,14 +57,19 @@ struct Items {
     }
   }
 
+  template <int Count>
+  INLINE void read_batch(int start, bool is_first) {
+    Loaded values[Count][Unroll] = {};
+    UNROLL for (int s = 0; s < Count; ++s) load_source(start + s, values[s]);
+    UNROLL for (int s = 0; s < Count; ++s)
+      UNROLL for (int u = 0; u < Unroll; ++u) fold(is_first && s == 0, u, values[s][u]);
+  }
+
   INLINE void read_plain() {
-    UNROLL for (int start = 0; start < S::plain_sources; start += BATCH) {
-      Loaded values[BATCH][Unroll] = {};
-      UNROLL for (int s = 0; s < BATCH; ++s)
-        if (start + s < S::plain_sources) load_source(start + s, values[s]);
-      UNROLL for (int s = 0; s < BATCH; ++s)
-        UNROLL for (int u = 0; u < Unroll; ++u)
-          if (start + s < S::plain_sources) fold(S::packet_sources + start + s == 0, u, values[s][u]);
+    if constexpr (S::plain_sources > 0) {
+      constexpr int leading = (S::plain_sources - 1) % Batch + 1;
+      read_batch<leading>(0, S::packet_sources == 0);
+      ROLLED for (int start = leading; start < S::plain_sources; start += Batch) read_batch<Batch>(start, false);
     }
   }
 
@@ -161,13 +166,16 @@ INLINE u64 spread(const Arguments& args, u64 item) {
 template <class S, int Moves, bool Ragged>
 INLINE void sweep(const Arguments& args, int at, u64 first, u64 last) {
   constexpr int N = Ragged ? 1 : S::words;
+  // In a long move, each warp goes through its plain sources one at a time. Warps then drift apart, and
+  // memory sees a steady mix of loads and stores, which it serves a tenth faster than bursts of each.
+  constexpr int batch = Ragged ? BATCH : 1;
   constexpr int registers = (2 * S::packet_sources + S::plain_sources) * N;
-  constexpr int fitting = registers <= 4 ? 8 : registers <= 8 ? 4 : registers <= 16 ? 2 : 1;
+  constexpr int fitting = registers <= 4 ? 8 : registers <= 8 ? 4 : registers <= 16 || !S::packet_sources ? 2 : 1;
   constexpr int unroll = !Ragged ? fitting : registers <= 2 ? 4 : registers <= 4 ? 2 : 1;
   if (first >= last) return;
   first *= 4 / N, last *= 4 / N;
 
-  if (!Ragged && (Moves > 1 || unroll > 1) && last - first <= THREADS) {
+  if (!Ragged && last - first <= THREADS) {
     // Short moves run side by side on different threads, and skip the cost of unrolled code.
     u32 count = last - first;
     u32 shift = Moves == 1 ? 31 : 32 - __clz(count - 1);
@@ -183,7 +191,7 @@ INLINE void sweep(const Arguments& args, int at, u64 first, u64 last) {
   u64 start = spread<N>(args, first + threadIdx.x), end = spread<N>(args, last);
   ROLLED for (int move = 0; move < Moves; ++move)
     ROLLED for (u64 item = start; item < end; item += unroll * THREADS * SPLIT)
-      Items<S, N, unroll, Ragged>{args, at + move * S::slots, item, u32(min(end - item, 1ull << 30))}.run();
+      Items<S, N, unroll, Ragged, batch>{args, at + move * S::slots, item, u32(min(end - item, 1ull << 30))}.run();
 }
 
 // The slots at `at` are the block's share in units, then each move's operands.

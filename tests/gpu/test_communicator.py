@@ -1,0 +1,157 @@
+import multiprocessing
+import os
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+
+import orch
+from orch.plans.collectives import COLLECTIVES
+from tests.oracle import assert_right, expected_outputs, random_inputs
+from tests.samples import DEADLOCK, EXAMPLES, FAMILIES
+
+pytestmark = pytest.mark.gpu
+
+
+def inputs_for(collective, elements, seed=0):
+    return random_inputs(orch.new_plan(collective, 2), elements, "float32", seed)
+
+
+def every_collective_at_any_size(comm, cupy):
+    for collective in COLLECTIVES:
+        for elements in (1, 1001, 70_000):
+            inputs = inputs_for(collective, elements)
+            expected = expected_outputs(collective, inputs)[comm.rank]
+            # A view that starts 4 bytes into its allocation, on one rank only.
+            send = cupy.asarray(np.concatenate([inputs[comm.rank][: comm.rank], inputs[comm.rank]]))[comm.rank :]
+            recv = getattr(comm, collective)(send, cupy.empty(len(expected), cupy.float32))
+            np.testing.assert_array_equal(recv.get(), expected)
+            np.testing.assert_array_equal(send.get(), inputs[comm.rank])
+            if len(expected) == len(send):
+                np.testing.assert_array_equal(getattr(comm, collective)(send).get(), expected)
+
+
+def inside_a_graph(comm, cupy):
+    """Including the first call, which sets everything up."""
+    stream, tensor = cupy.cuda.Stream(non_blocking=True), cupy.zeros(3000, cupy.float32)
+    with stream:
+        stream.begin_capture()
+        comm.execute(FAMILIES["reduce"], tensor)
+        graph = stream.end_capture()
+        for seed in range(3):
+            inputs = inputs_for("allreduce", 3000, seed)
+            tensor.set(inputs[comm.rank])
+            graph.launch()
+            np.testing.assert_array_equal(tensor.get(), sum(inputs))
+
+
+def a_repeated_call_neither_sets_up_nor_waits(comm, cupy):
+    stream, tensor = cupy.cuda.Stream(non_blocking=True), cupy.ones(1000, cupy.float32)
+    sleep = cupy.RawKernel(
+        'extern "C" __global__ void nap() { for (int i = 0; i < 300; ++i) __nanosleep(1000000); }', "nap"
+    )
+    cupy.cuda.Device().synchronize()
+    comm.allreduce(tensor, stream=stream)
+    with stream:
+        sleep((1,), (1,), ())
+    comm.allreduce(tensor, stream=stream)
+    assert not stream.done
+    stream.synchronize()
+    assert (tensor == 4).all()
+
+
+def wrong_arguments(comm, cupy):
+    good = cupy.ones(8, cupy.float32)
+    for call, expected in [
+        (lambda: comm.allreduce(np.ones(8, np.float32)), "is a ndarray"),
+        (lambda: comm.allreduce(cupy.ones(8)), "float64 is not supported"),
+        (lambda: comm.allreduce(good[::2]), "not contiguous"),
+        (lambda: comm.allreduce(good, cupy.ones(8, cupy.int32)), "Give both the same type"),
+        (lambda: comm.allgather(good, good), "Give a `recv` of 16 elements"),
+        (lambda: comm.execute(orch.new_plan("allreduce", 3), good), "the group has 2"),
+        (lambda: comm.execute(DEADLOCK, good, cupy.ones(16, cupy.float32)), "deadlock"),
+        (lambda: comm.execute(FAMILIES[("min", "max")[comm.rank]], good), "Every rank must make the same call"),
+    ]:
+        with pytest.raises(orch.OrchError, match=expected):
+            call()
+
+
+def with_a_saved_tuning(comm, cupy, path):
+    inputs = inputs_for("allreduce", 5000)
+    with orch.dispatch(tuning=path):
+        np.testing.assert_array_equal(comm.allreduce(cupy.asarray(inputs[comm.rank])).get(), sum(inputs))
+    assert any(digest == orch.new_plan("allreduce", 2, "ring").digest for digest, *_ in comm._session._programs)
+
+
+def worker(rank, unique_id, islands, tuning):
+    os.environ["NCCL_HOSTID"] = f"rank-{rank}"
+    import cupy
+
+    try:
+        with orch.Communicator(rank, 2, unique_id, timeout=40, node=str(rank % islands)) as comm:
+            every_collective_at_any_size(comm, cupy)
+            inside_a_graph(comm, cupy)
+            a_repeated_call_neither_sets_up_nor_waits(comm, cupy)
+            wrong_arguments(comm, cupy)
+            with_a_saved_tuning(comm, cupy, tuning)
+        with pytest.raises(orch.OrchError, match="closed"):
+            comm.allreduce(cupy.ones(8, cupy.float32))
+    except pytest.fail.Exception as failure:  # it cannot be pickled
+        raise AssertionError(str(failure)) from None
+    return rank
+
+
+@pytest.mark.parametrize("islands", [1, 2], ids=["ipc", "nccl"])
+def test_two_processes_run_collectives_on_their_own_arrays(islands, tmp_path):
+    ring = orch.new_plan("allreduce", 2, "ring")
+    settings = {"dtype": "float32", "threads": 256, "split": 2, "packet": "ll16", "plan_digest": ring.digest}
+    trial = orch.Trial(candidate="ring/t256/s2/ll16", size_bytes=20_000, time_us=1.0, status="ok", **settings)
+    orch.Tuning("allreduce", 2, "2 x GPU", [trial], lambda _: ring.source).save(tmp_path / "tuning.json")
+    while max(unique_id := orch.unique_id()) <= 127:
+        pass
+    work = partial(worker, unique_id=unique_id, islands=islands, tuning=tmp_path / "tuning.json")
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        assert pool.map(work, range(2), chunksize=1) == [0, 1]
+
+
+def test_set_up_has_a_deadline():
+    script = (
+        "import orch\ntry: orch.Communicator(0, 2, orch.unique_id(), timeout=1)\nexcept orch.OrchError as e: print(e)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert "Rank 0 waited 1 s for the other ranks" in done.stdout, done.stderr
+
+
+def test_the_pytorch_example_matches_a_plain_sum():
+    pytest.importorskip("torch")
+    done = subprocess.run([sys.executable, EXAMPLES / "torch_allreduce.py"], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("matches a plain sum") == 2, done.stderr
+
+
+@pytest.mark.parametrize("family", ["put", "packets", "group load"])
+def test_execute_takes_cupy_arrays_and_leaves_them_unchanged(family):
+    import cupy
+
+    plan = FAMILIES[family]
+    for elements in (7, 40_000, 100):
+        inputs = random_inputs(plan, elements, "float16")
+        arrays = [cupy.asarray(array) for array in inputs]
+        assert_right(plan, inputs, [output.get() for output in orch.execute(plan, arrays)])
+        np.testing.assert_array_equal([array.get() for array in arrays], inputs)
+
+
+def test_execute_works_inside_a_pytorch_graph():
+    torch = pytest.importorskip("torch")
+    inputs = [torch.zeros(5, 201, dtype=torch.bfloat16, device="cuda") for _ in range(2)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = orch.execute(FAMILIES["packets"], inputs)
+    for _ in range(3):
+        for tensor in inputs:
+            tensor.normal_()
+        graph.replay()
+        assert all(torch.equal(output, inputs[0] + inputs[1]) for output in outputs)
+    with pytest.raises(orch.OrchError, match="not on a GPU"):
+        orch.execute(FAMILIES["packets"], [torch.zeros(4)] * 2)

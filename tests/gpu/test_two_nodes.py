@@ -1,0 +1,84 @@
+"""Two Ray nodes that each claim the same GPU, with their data crossing through real NCCL."""
+
+import pytest
+
+import orch
+from orch.orchestrator.cluster import Cluster
+from orch.orchestrator.group import agent_group
+from orch.orchestrator.runner import place_on
+from orch.plans.collectives import COLLECTIVES
+from orch.plans.layout import usable_size
+from orch.plans.lowering import lower
+from orch.plans.program import Topology
+from orch.records import Settings
+from tests.conftest import cli, cli_json, gpu_node, ray_cluster
+from tests.samples import CORPUS, FAMILIES, ODD_SIZE, TWO_NODE, needs_corpus, within_bounds
+
+pytestmark = pytest.mark.gpu
+QUICK = ("--iters", 2, "--warmup", 0)
+
+
+@pytest.fixture(scope="module")
+def address():
+    with ray_cluster(gpu_node(), gpu_node(), gpu_node(device="99")) as address:
+        yield address
+
+
+@pytest.fixture(autouse=True)
+def joined(address, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+
+
+WORKING = ("--exclude", "node2")
+
+
+@needs_corpus
+def test_the_largest_two_node_plan_crosses_in_one_exchange():
+    path = CORPUS / "v2/default_allreduce_2nodes_128K_2M_2x8.json"
+    (run,) = cli_json("submit", path, "--gpus", 16, "--nodes", 2, "--share", *WORKING)
+    assert (run["backend"], run["nodes"], [agent["island"] for agent in run["agents"]]) == ("cuda", 2, [0, 1])
+    assert [(result["exchanges"], result["wrong"]) for result in run["results"]] == [(1, 0)] * 2
+    assert all(result["crossing_bytes"] == 2 * result["size_bytes"] for result in run["results"])
+
+
+@needs_corpus
+def test_every_two_node_sample_and_plans_for_one_node_cross_through_nccl():
+    names = [*TWO_NODE, "v1/v070_allreduce_ring_n8.json", "v2/alltoall_n8.json", "v2/alltoall_pipeline_n8.json"]
+    plans = [orch.load(CORPUS / name) for name in names]
+    settings = Settings(share=True, nodes=2, exclude=("node2",), iters=2, warmup=0)
+    # One group of agents serves them all, since starting NCCL for each would take minutes.
+    with Cluster() as cluster, agent_group(place_on(cluster, 16, settings), None) as group:
+        sizes = [usable_size(plan, within_bounds(plan, ODD_SIZE), 2) for plan in plans]
+        for plan in plans:
+            halves = tuple(2 * rank // plan.ranks for rank in range(plan.ranks))
+            group.call("load", lower(plan, Topology(halves, group.topology.island_of_agent), None))
+        work = [(plan.digest, size, settings.geometry) for plan, size in zip(plans, sizes, strict=True)]
+        group.call("compile_ahead", work, settings.dtype)
+        for plan, size in zip(plans, sizes, strict=True):
+            measurement = group.measure(plan, size, settings, 20, 60)
+            assert (measurement.fault, measurement.crossing_bytes > 0) == ("", True), plan.origin
+
+
+def test_nccls_own_collectives_are_checked_and_stored(saved):
+    plans = [orch.new_plan(collective, 2) for collective in COLLECTIVES]
+    runs = cli_json(
+        "submit", *map(saved, plans), "--nodes", 2, "--baseline", "nccl", "--size", 100_004, *QUICK, *WORKING
+    )
+    assert [(run["results"][0]["nccl_time_us"] > 0, run["results"][0]["speedup"]) for run in runs] == [(True, None)] * 5
+    assert runs[0]["agents"][0]["nccl_settings"]["NCCL_SOCKET_IFNAME"] == "lo"
+    shown = cli("show", "last").stdout
+    assert "NCCL (us)" in shown and "No speed-up is given" in shown
+
+
+def test_an_agent_that_fails_before_nccl_fails_the_run_with_its_own_error_and_frees_the_gpus(saved):
+    path = saved(FAMILIES["put"])
+    (failed,) = cli_json("submit", path, "--on", "node0", "--on", "node2", "--timeout", 30, status=1)
+    assert "CUDA failed" in failed["error"]
+    (good,) = cli_json("submit", path, "--on", "node0", "--share", "--size", "4K", "--timeout", 30, *QUICK)
+    assert (good["state"], good["nodes"]) == ("succeeded", 1)
+
+
+def test_doctor_names_the_broken_node_and_passes_the_others():
+    checks = cli_json("doctor", status=1)
+    assert sum("was right in CUDA kernels" in check["detail"] for check in checks) == 2
+    assert all("CUDA failed" in check["detail"] for check in checks if not check["ok"])

@@ -1,0 +1,102 @@
+"""Rendering and compiling, which need no GPU."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+import orch
+from orch.dtypes import DATA_TYPES
+from orch.kernels.geometry import longest_granule, resident_threads, slice_layout
+from orch.kernels.render import Variant, render, render_pattern
+from orch.plans.checker.verdict import examine
+from orch.plans.layout import Layout
+from orch.plans.lowering import lower
+from orch.plans.program import Topology
+from tests.samples import DTYPES, EXAMPLES, FAMILIES, RUNS, each, sample
+
+HALF = Variant(DATA_TYPES["float16"], "ll16", 1024)
+
+
+@pytest.fixture
+def compile_cubin():
+    pytest.importorskip("cupy", reason="NVRTC comes with the cuda12 or cuda13 extra")
+    from orch.kernels.compiler import compile_cubin
+
+    return compile_cubin
+
+
+def source_of(plan, variant=HALF, topology=None):
+    return render(lower(plan, topology or Topology.together(plan.ranks), examine(plan)), 0, variant).source
+
+
+@pytest.mark.parametrize(("position", "family"), list(enumerate(FAMILIES)))
+def test_every_family_compiles_in_every_variant(compile_cubin, position, family):
+    dtype, packet = DATA_TYPES[DTYPES[position % 5]], ("ll8", "ll16")[position % 2]
+    sources = [
+        source_of(FAMILIES[family]),
+        source_of(FAMILIES[family], Variant(dtype, packet, 96, 4, ragged=True), Topology((0, 1), (0, 0))),
+        source_of(FAMILIES[family], Variant(dtype, packet, 256), Topology((0, 1), (0, 1))),
+        render_pattern(dtype, FAMILIES[family].reduction),
+    ]
+    for source, architecture in zip(sources, ("90", "75", "100", "80"), strict=True):
+        assert compile_cubin(source, architecture).startswith(b"\x7fELF")
+
+
+@each(RUNS[::12])
+def test_real_plans_compile(compile_cubin, name):
+    assert compile_cubin(source_of(sample(name)), "90").startswith(b"\x7fELF")
+
+
+def test_a_kernel_is_compiled_once(compile_cubin, tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCH_HOME", str(tmp_path))
+    first = compile_cubin(source_of(FAMILIES["put"]), "90")
+    (cached,) = Path(tmp_path, "kernels").glob("*.cubin")
+    os.utime(cached, (0, 0))
+    assert compile_cubin(source_of(FAMILIES["put"]), "90") == first
+    assert cached.stat().st_mtime == 0
+    assert compile_cubin(source_of(FAMILIES["reduce"]), "90") != first
+
+
+def test_ranks_share_bodies_and_a_ring_is_a_loop():
+    sources = [source_of(orch.new_plan("allgather", ranks, "ring")) for ranks in (8, 64)]
+    assert [source.count("case ") for source in sources] == [1, 1]
+    assert sources[1].count("transfer<") <= sources[0].count("transfer<") + 2
+
+
+def test_no_text_of_the_plan_reaches_the_source():
+    plan = FAMILIES["put"]
+    assert source_of(replace(plan, name='*/ "; #include <evil>', origin="\\\n")) == source_of(plan)
+
+
+def test_only_signals_that_publish_data_release():
+    def posts(name):
+        source = source_of(orch.load(EXAMPLES / "findings" / f"{name}.json"))
+        return [line.split(">")[0].split()[-1] for line in source.splitlines() if "post<" in line]
+
+    assert posts("allgather") == posts("relaxed-signal") == ["false", "true"]
+    assert "true>" not in source_of(orch.new_plan("reducescatter", 2))
+
+
+def test_scope_is_the_system_only_between_launches():
+    assert '"gpu"' in source_of(FAMILIES["put"])
+    assert '"sys"' in source_of(FAMILIES["put"], topology=Topology((0, 1), (0, 0)))
+
+
+def test_blocks_shrink_until_all_are_resident():
+    assert [resident_threads(1024, blocks, 132) for blocks in (132, 133, 960, 4224)] == [1024, 512, 128, 32]
+    with pytest.raises(orch.OrchError, match="holds 4224"):
+        resident_threads(1024, 4225, 132)
+
+
+@given(st.integers(1, 1 << 28), st.integers(0, 1 << 20), st.integers(1, 32), st.integers(1, 128))
+def test_a_split_gives_whole_granules_within_the_room_kept_for_padding(elements, more, warps, split):
+    plan, threads = FAMILIES["reduce"], 32 * warps
+    layout, granule = slice_layout(Layout.of(plan, 2 * elements), threads, split)
+    assert layout.chunk_bytes % (16 * split * granule) == 0
+    assert threads % (4 * granule) == 0
+    assert 0 <= layout.padded_part_bytes - layout.part_bytes <= 2 * 16 * split * longest_granule(threads, split)
+    assert slice_layout(Layout.of(plan, 2 * (elements + more)), threads, split).layout.chunk_bytes >= layout.chunk_bytes

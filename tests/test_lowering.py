@@ -1,0 +1,84 @@
+import pytest
+
+import orch
+from benchmarks.in_process import measure_in_process
+from orch.plans.checker.verdict import examine
+from orch.plans.lowering import lower
+from orch.plans.program import Exchange, Topology
+from orch.records import Settings
+from tests.notation import GOODBYE, HELLO, plan_of
+from tests.samples import BUILT_INS, EXAMPLES, FAMILIES, RUNS, TWO_NODE, each, needs_corpus, sample, varied
+
+
+def islands_of(*counts):
+    return Topology(tuple(agent for agent, count in enumerate(counts) for _ in range(count)), tuple(range(len(counts))))
+
+
+def fault_across(plan, topology, **options):
+    return measure_in_process(plan, [5000], Settings(iters=1, warmup=0, **options), "cpu", topology)[0].fault
+
+
+@each(RUNS)
+def test_every_real_plan_is_right_on_two_islands(name):
+    plan = sample(name)
+    assert fault_across(plan, islands_of(plan.ranks // 2, plan.ranks // 2), **varied(name)) == ""
+
+
+@each(TWO_NODE)
+def test_each_two_node_plan_needs_one_exchange(name):
+    plan = sample(name)
+    assert len(lower(plan, islands_of(plan.ranks // 2, plan.ranks // 2), None).exchanges) == 1
+
+
+@needs_corpus
+@pytest.mark.parametrize("counts", [(4, 4), (8,), (5, 3), (1,) * 8])
+def test_a_two_node_plan_is_right_however_the_nodes_are_filled(counts):
+    assert fault_across(sample("v2/default_allreduce_tbg1_2x4.json"), islands_of(*counts)) == ""
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_of_ops_crosses_islands(family):
+    assert fault_across(FAMILIES[family], islands_of(1, 1)) == ""
+
+
+@pytest.mark.parametrize(("collective", "algo"), BUILT_INS)
+def test_built_ins_are_right_on_three_uneven_islands(collective, algo):
+    assert fault_across(orch.new_plan(collective, 6, algo), islands_of(3, 1, 2)) == ""
+
+
+def test_the_hierarchical_allreduce_sends_each_rank_s_chunk_once():
+    program = lower(orch.new_plan("allreduce", 16, nodes=2), islands_of(8, 8), None)
+    (exchange,) = program.exchanges
+    assert sorted((m.source.rank, m.destination.rank, m.chunks) for m in exchange.messages) == [
+        (rank, (rank + 8) % 16, 1) for rank in range(16)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "checked", "stages"),
+    [("allgather", True, "P"), ("allgather", False, "BPB"), ("early-entry", True, "BP"), ("early-exit", True, "PB")],
+)
+def test_agents_of_an_island_meet_only_where_the_plan_needs_it(name, checked, stages):
+    plan = orch.load(EXAMPLES / "findings" / f"{name}.json")
+    program = lower(plan, Topology((0, 1), (0, 0)), examine(plan) if checked else None)
+    assert not any(isinstance(stage, Exchange) for stage in program.stages)
+    assert "".join("P" if stage.blocks == plan.blocks else "B" for stage in program.stages) == stages
+
+
+@pytest.mark.parametrize(
+    ("plan", "reason"),
+    [
+        (orch.load(EXAMPLES / "findings" / "unknown.json"), "needs the verdict ok"),
+        (
+            plan_of(
+                "allgather",
+                f"{HELLO}; put o[{{me}}] -> r{{peer}}.o[{{me}}]; {GOODBYE}; ppkt port s*[0] -> r{{peer}}.s*[1]",
+                scratch=2,
+            ),
+            "packets that no op has written",
+        ),
+    ],
+)
+def test_a_plan_that_cannot_be_lowered_is_refused_with_the_reason(plan, reason):
+    with pytest.raises(orch.OrchError, match=reason):
+        lower(plan, islands_of(1, 1), None)

@@ -1,0 +1,60 @@
+import pytest
+
+import orch
+from orch.agents.agent import version_conflicts
+from orch.orchestrator.placement import Node, place
+from orch.records import Settings
+
+
+def node(name, gpus, free=None):
+    return Node(name, name, frozenset({name}), 4, gpus, 4, gpus if free is None else free)
+
+
+def seats(ranks, cluster, own=False, **options):
+    placement = place(ranks, Settings(**options), cluster, own)
+    return placement.backend, " ".join(f"{node.host}{count}" for node, count in placement.seats)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "nodes", "options", "expected"),
+    [
+        (4, [node("a", 0)], {"own": True}, ("cpu", "a4")),
+        (5, [node("a", 2)], {"own": True}, ("cuda", "a3 a2")),
+        (2, [node("a", 8), node("b", 8)], {}, ("cuda", "a1 a1")),
+        (2, [node("a", 8, free=0), node("b", 8)], {}, ("cuda", "b1 b1")),
+        (4, [node("a", 4, free=0), node("b", 2)], {}, ("cuda", "a1 a1 a1 a1")),
+        (4, [node("a", 3), node("b", 3)], {}, ("cuda", "a1 a1 b1 b1")),
+        (4, [node("a", 1), node("b", 3)], {}, ("cuda", "b1 b1 b1 a1")),
+        (2, [node("a", 8), node("b", 8)], {"nodes": 2}, ("cuda", "a1 b1")),
+        (16, [node("a", 1), node("b", 1)], {"nodes": 2, "share": True}, ("cuda", "a8 b8")),
+        (8, [node("a", 1), node("b", 1)], {"nodes": 1, "share": True}, ("cuda", "a8")),
+        (2, [node("a", 2), node("b", 2)], {"on": ("B",)}, ("cuda", "b1 b1")),
+        (2, [node("a", 2), node("b", 2)], {"exclude": ("a",)}, ("cuda", "b1 b1")),
+        (5, [node("a", 2), node("b", 0)], {"nodes": 2, "backend": "cpu"}, ("cpu", "a3 b2")),
+    ],
+)
+def test_ranks_are_placed_without_surprises(ranks, nodes, options, expected):
+    assert seats(ranks, nodes, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "expected"),
+    [
+        ([node("a", 8)], {}, "needs 16 GPUs, and 1 node can offer 8. Use --share"),
+        ([node("a", 8)], {"own": True, "exclusive": True}, "Leave out --exclusive"),
+        ([node("a", 0)], {"own": True, "exclusive": True}, "no GPU"),
+        ([node("a", 0)], {}, "Use --backend cpu"),
+        ([node("a", 16)], {"nodes": 2}, "needs 2 nodes with a GPU, and the cluster has 1"),
+        ([node("a", 16)], {"nodes": 17}, "more than the plan's 16 ranks"),
+        ([node("a", 16)], {"on": ("z",)}, "names no live node. The hosts are a"),
+        ([node("a", 16)], {"exclude": ("a",)}, "leaves no node"),
+    ],
+)
+def test_a_request_that_can_never_be_met_is_refused(nodes, options, expected):
+    with pytest.raises(orch.OrchError, match=expected):
+        seats(16, nodes, **options)
+
+
+def test_unlike_versions_are_named_and_a_missing_library_is_no_conflict():
+    machines = {"driver": {"orch": "1"}, "a": {"orch": "1", "nccl": "2.28"}, "b": {"orch": "1", "nccl": "2.30"}}
+    assert version_conflicts(machines) == ["nccl differs: a has 2.28, b has 2.30"]

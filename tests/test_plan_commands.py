@@ -1,0 +1,78 @@
+import json
+from xml.etree import ElementTree
+
+import pytest
+from msgspec.structs import replace
+
+import orch
+from benchmarks.in_process import measure_in_process
+from orch.records import Settings
+from tests.conftest import cli, cli_json
+from tests.notation import reread
+from tests.samples import BUILT_INS, CORPUS, DEADLOCK, EXAMPLES, FAMILIES, MANIFEST, RUNS, each, needs_corpus, sample
+
+
+def test_the_examples_are_what_plan_new_writes(tmp_path):
+    for algo, ranks in (("direct", 16), ("twoshot", 8)):
+        cli("plan", "new", "allreduce", "--gpus", ranks, "--algo", algo, "-o", tmp_path / "new.json")
+        assert orch.load(tmp_path / "new.json").digest == orch.load(EXAMPLES / f"allreduce_{algo}_n{ranks}.json").digest
+
+
+def test_algos_lists_every_built_in():
+    assert [(row["collective"], row["algo"]) for row in cli_json("plan", "algos")] == BUILT_INS
+
+
+@pytest.mark.parametrize("ranks", [5, 33, 64])
+def test_built_ins_take_any_rank_count(ranks):
+    assert orch.check(orch.new_plan("allreduce", ranks, "hierarchical")).verdict == "ok"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("broadcast --gpus 4", "not a collective"),
+        ("allreduce --gpus 65", "from 2 to 64"),
+        ("allreduce --gpus 4 --algo tree", "Use one of direct"),
+        ("allreduce --gpus 4 --nodes 3", "do not spread evenly"),
+    ],
+)
+def test_plan_new_refuses_without_touching_the_file(tmp_path, arguments, expected):
+    (kept := tmp_path / "kept.json").write_text("mine")
+    assert expected in cli("plan", "new", *arguments.split(), "-o", kept, status=2).stderr
+    assert kept.read_text() == "mine"
+
+
+@each([name for name in RUNS if name.startswith("v1/")])
+def test_every_v1_plan_converts_checks_and_runs(name):
+    converted = reread(sample(name))
+    assert converted.dialect == "v2"
+    assert orch.check(converted).verdict == "ok"
+    assert measure_in_process(converted, [3000], Settings(iters=1, warmup=0, check=False), "cpu")[0].fault == ""
+
+
+@each([row["file"] for row in MANIFEST if row["dialect"] == "v2" and int(row["ranks"]) <= 8])
+def test_writing_a_v2_plan_keeps_every_op(name):
+    assert reread(sample(name)).blocks == sample(name).blocks
+
+
+@needs_corpus
+def test_convert_warns_of_upstream_limits(tmp_path):
+    done = cli("plan", "convert", CORPUS / "v1/v070_allreduce_ring_n16.json", "-o", tmp_path / "new.json")
+    assert "ops in a thread block, and MSCCL++ allows 64" in done.stderr
+    assert "input_chunks" in json.loads((tmp_path / "new.json").read_text())["gpus"][0]
+
+
+def test_show_gives_traffic_scratch_and_ops(saved):
+    path = saved(FAMILIES["packets"])
+    (summary,) = cli_json("plan", "show", path)
+    assert (summary["traffic"], summary["scratch_ratio"]) == ([[0, 2], [2, 0]], 6)
+    assert "recpkt s*[0] + i[1] -> i[1] s*[1]" in cli("plan", "show", path, "--rank", 1).stdout
+
+
+def test_a_hostile_name_stays_text_in_the_terminal_and_the_drawing(saved, tmp_path):
+    name = "[bold]<script>&\x1b[2J"
+    done = cli("plan", "show", saved(reread(replace(DEADLOCK, name=name))), "-o", tmp_path / "plan.svg")
+    assert "[bold]<script>&\\x1b[2J" in done.stdout
+    texts = [element.text for element in ElementTree.parse(tmp_path / "plan.svg").iter() if element.text]
+    assert texts[0].startswith("[bold]<script>&")
+    assert texts.count("wait") == 3  # in the legend, and stuck on each rank
