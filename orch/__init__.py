@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from orch.agents.communicator import unique_id as unique_id
     from orch.agents.dispatching import dispatch as dispatch
     from orch.agents.execution import execute as execute
+    from orch.annotation import annotate as annotate
     from orch.db.history import runs as runs
     from orch.errors import OrchError as OrchError
+    from orch.events import Event as Event
+    from orch.events import subscribe as subscribe
     from orch.orchestrator.submission import submit as submit
     from orch.orchestrator.submission import tune as tune
     from orch.plans.algorithms import new_plan as new_plan
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "Communicator": "agents.communicator",
+    "Event": "events",
     "Finding": "records",
     "OrchError": "errors",
     "Plan": "plans.ir",
@@ -39,6 +43,7 @@ _MODULES = {
     "Run": "records",
     "Trial": "records",
     "Tuning": "plans.tuning",
+    "annotate": "annotation",
     "check": "plans.checker.verdict",
     "dispatch": "agents.dispatching",
     "execute": "agents.execution",
@@ -46,6 +51,7 @@ _MODULES = {
     "new_plan": "plans.algorithms",
     "runs": "db.history",
     "submit": "orchestrator.submission",
+    "subscribe": "events",
     "tune": "orchestrator.submission",
     "unique_id": "agents.communicator",
 }

@@ -1,7 +1,9 @@
 """Checks the options that a caller gives, on the command line or from Python."""
 
 import functools
+import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -35,8 +37,10 @@ def as_list(values: Any) -> list[Any]:
 
 
 def make_settings(sizes: Any = (), **options: Any) -> Settings:
-    options |= {name: as_list(options[name]) for name in ("on", "exclude") if name in options}
+    options |= {name: as_list(options[name]) for name in ("on", "exclude", "callbacks") if name in options}
     options |= {name: str(options[name]).lower() for name in _CHOICES if options.get(name) is not None}
+    if options.get("nsys") is not None:
+        options["nsys"] = str(Path(options["nsys"]).absolute())
     if unknown := options.keys() - set(Settings.__struct_fields__):
         raise UsageError(f"{min(unknown)!r} is not an option. Use one of {', '.join(Settings.__struct_fields__)}.")
     try:
@@ -56,6 +60,9 @@ def make_settings(sizes: Any = (), **options: Any) -> Settings:
     if settings.exclusive and (settings.share or settings.backend == "cpu"):
         other = "--share" if settings.share else "--backend cpu"
         raise UsageError(f"--exclusive gives each rank its own GPU, which {other} contradicts. Leave one out.")
+    for callback in settings.callbacks:
+        if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", callback):
+            raise UsageError(f"--callback is {callback!r}. Give MODULE:FUNCTION, as in my_tools.timing:on_event.")
     if settings.tuned and settings.geometry != Geometry():
         raise UsageError("--tuned chooses --threads, --split and --packet itself. Leave them out, or leave it out.")
     return msgspec.structs.replace(settings, dtype=data_type(settings.dtype).name)

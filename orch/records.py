@@ -35,6 +35,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     threads: int | None = None
     split: int = 1
     tuned: bool = False
+    trace: bool = False
+    nvtx: bool = False
+    nsys: str | None = None
+    callbacks: tuple[str, ...] = ()
     check: bool = True
     timeout: float | None = None
 
@@ -78,6 +82,28 @@ class AgentInfo(Struct, frozen=True, kw_only=True):
     nccl_settings: dict[str, str]  # the NCCL_* variables, if NCCL was used
     ranks: tuple[int, ...] = ()
     island: int = 0
+
+
+class Telemetry(Struct, frozen=True, kw_only=True):
+    """What NVML saw of one GPU during a run. None stands for a reading that the GPU lacks."""
+
+    uuid: str
+    samples: int
+    lowest_sm_mhz: int | None
+    highest_sm_mhz: int | None
+    peak_watts: float | None
+    peak_celsius: int | None
+    throttled_by: list[str]
+    ecc_errors: int | None  # new ones
+    most_processes: int | None  # that used it at once, the run's own agents included
+
+
+class HostSpan(Struct, frozen=True, array_like=True):
+    name: str
+    rank: int | None  # the first of its agent's, or None for the driver
+    start_ns: int
+    end_ns: int
+    correlation_id: int
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -127,6 +153,7 @@ class Run(Struct, frozen=True, kw_only=True):
     findings: list[Finding]
     notes: list[str]  # how the plan was carried out, where that is not obvious
     agents: list[AgentInfo]
+    telemetry: list[Telemetry]
     settings: Settings
     created_at: datetime
     finished_at: datetime | None

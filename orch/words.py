@@ -1,5 +1,6 @@
 """Phrases that several parts of orch print."""
 
+IMPORTED_NPKIT = "npkit"  # the back end of a run that came from an NPKit dump
 CPU_SETTING = "the CPU back end"  # how the setting of a tuning without GPUs begins
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 import orch
 from orch.dtypes import DATA_TYPES
 from orch.kernels.geometry import longest_granule, resident_threads, slice_layout
-from orch.kernels.render import Variant, render, render_pattern
+from orch.kernels.render import CLOCK_SOURCE, Variant, render, render_pattern
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
 from orch.plans.lowering import lower
@@ -39,7 +39,7 @@ def test_every_family_compiles_in_every_variant(compile_cubin, position, family)
     sources = [
         source_of(FAMILIES[family]),
         source_of(FAMILIES[family], Variant(dtype, packet, 96, 4, ragged=True), Topology((0, 1), (0, 0))),
-        source_of(FAMILIES[family], Variant(dtype, packet, 256), Topology((0, 1), (0, 1))),
+        source_of(FAMILIES[family], Variant(dtype, packet, 256, traced=True), Topology((0, 1), (0, 1))),
         render_pattern(dtype, FAMILIES[family].reduction),
     ]
     for source, architecture in zip(sources, ("90", "75", "100", "80"), strict=True):
@@ -79,6 +79,12 @@ def test_only_signals_that_publish_data_release():
 
     assert posts("allgather") == posts("relaxed-signal") == ["false", "true"]
     assert "true>" not in source_of(orch.new_plan("reducescatter", 2))
+
+
+def test_only_the_traced_variant_holds_trace_code(compile_cubin):
+    plan = FAMILIES["pipeline and semaphores"]
+    assert "stamp" not in source_of(plan) and "stamp" in source_of(plan, HALF._replace(traced=True))
+    assert compile_cubin(CLOCK_SOURCE, "90").startswith(b"\x7fELF")
 
 
 def test_scope_is_the_system_only_between_launches():

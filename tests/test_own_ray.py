@@ -45,9 +45,9 @@ def test_python_can_submit_twice_and_keeps_its_environment(saved):
 def test_an_interrupted_run_is_cancelled_with_its_finished_sizes_and_leaves_no_process(saved, stop):
     sizes = ["--size", "1K", "--size", "64M", "--iters", "500"]
     arguments = command("submit", saved(FAMILIES["reduce"]), *sizes)
-    with subprocess.Popen(
-        arguments, stderr=subprocess.PIPE, env=os.environ | NO_GPU, start_new_session=True
-    ) as process:
+    # A shell's background jobs ignore Ctrl-C, and pass that on to their children.
+    in_foreground = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, env=os.environ | NO_GPU, **in_foreground) as process:
         while not (orch.runs() and orch.runs()[0].results):
             assert process.poll() is None
             time.sleep(0.1)

@@ -2,20 +2,25 @@
 
 import platform
 import socket
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata, util
 from typing import TYPE_CHECKING, Any
 
 import orch
+from orch import events
 from orch.agents import nvml
 from orch.agents.cpu_backend import CpuBackend
 from orch.agents.measure import Measurement, measure
+from orch.agents.observers import Observers
+from orch.agents.tracing import read_stamps, typical
 from orch.agents.transport import Transport
 from orch.errors import ResourceError
 from orch.plans.layout import Layout
 from orch.plans.program import Program
-from orch.records import AgentInfo, Geometry, Settings
+from orch.records import AgentInfo, Geometry, Settings, Telemetry
+from orch.sizes import format_size
 
 if TYPE_CHECKING:
     from orch.agents.cuda.backend import CudaBackend
@@ -66,6 +71,8 @@ class Agent:
     def __init__(self, backend: str, transport: Transport, node: str = "", with_nccl: bool = False) -> None:
         """`with_nccl` also times NCCL's own collective. It needs CUDA, and one rank on each agent."""
         self._transport, self._node, self._with_nccl = transport, node, with_nccl
+        self._observers: Observers | None = None
+        self._sampler: nvml.Sampler | None = None
         self._programs: dict[str, Program] = {}
         self.backend: CpuBackend | CudaBackend
         if backend == "cpu":
@@ -86,6 +93,22 @@ class Agent:
             island=self.backend.islands[self._transport.index],
         )
 
+    def begin_run(self, run_id: int, first_ranks: Sequence[int], settings: Settings, keep_events: bool) -> None:
+        self._observers = Observers(run_id, first_ranks[self._transport.index], settings, keep_events)
+        self._sampler = nvml.Sampler(self.backend.gpu.uuid) if self.backend.gpu else None
+
+    def end_run(self, error: str | None) -> Telemetry | None:
+        if self._observers:
+            self._observers.close(error)
+        return self._sampler.stop() if self._sampler else None
+
+    def take_events(self) -> list[events.Event]:
+        """Those since the last call, if they are being kept for the driver."""
+        return self._observers.take() if self._observers else []
+
+    def clock(self) -> int:
+        return time.time_ns()
+
     def load(self, program: Program) -> None:
         """Later calls name it by its plan's digest."""
         self._programs[program.plan.digest] = program
@@ -100,9 +123,18 @@ class Agent:
         program = self._programs[digest]
         layout = Layout.of(program.plan, size)
         bench: Any
-        with self.backend.bench(program, layout, settings.dtype, settings.geometry, deadline_s) as bench:
+        with (
+            events.span(events.SIZE_DOMAIN, f"size {format_size(size)}", size_bytes=size),
+            self.backend.bench(program, layout, settings.dtype, settings.geometry, deadline_s) as bench,
+        ):
             measurement = measure(bench, settings.iters, settings.warmup, self._transport)
             measurement = measurement._replace(crossing_bytes=program.crossing_chunks * bench.chunk_bytes)
+            if settings.trace and not measurement.wrong:
+                stamps = typical(self.backend.record_stamps(bench), self._transport)
+                split = settings.split if self.backend.gpu else 1
+                trace = read_stamps(program, self._transport.index, stamps, bench.chunk_bytes, split)
+                events.publish_ops(trace.spans, events.origin["run_id"])
+                measurement = measurement._replace(trace=trace)
             if self._with_nccl and not measurement.wrong and not isinstance(self.backend, CpuBackend):
                 with self.backend.nccl_bench(bench) as baseline:
                     nccl = measure(baseline, settings.iters, settings.warmup, self._transport)

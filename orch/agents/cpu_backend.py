@@ -9,16 +9,20 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from orch.agents.cpu_executor import CpuExecutor, buffer_chunks
+from orch import events
+from orch.agents.cpu_executor import CpuExecutor, Recorder, buffer_chunks
 from orch.agents.measure import Mismatch
 from orch.agents.pattern import POISON, Pattern
+from orch.agents.tracing import TRACED_LAUNCHES, Stamps
 from orch.agents.transport import Transport, agreed
 from orch.dtypes import DATA_TYPES, DataType
 from orch.errors import OutOfMemoryError
+from orch.plans.allocation import collector_paused
 from orch.plans.collectives import collective_of
 from orch.plans.ir import Buffer
 from orch.plans.layout import Layout
 from orch.plans.program import Program
+from orch.plans.stamping import stamps_per_block
 from orch.records import Geometry, Gpu
 from orch.sizes import describe_bytes
 
@@ -46,13 +50,26 @@ class CpuBackend:
             self._transport, lambda: CpuBench(program, layout, DATA_TYPES[dtype], geometry.packet, self._transport)
         )
 
+    def record_stamps(self, bench: "CpuBench") -> list[Stamps]:
+        room = stamps_per_block(bench.program, self._transport.index, bench.chunk_bytes, 1)
+        launches = []
+        with events.span("launch", "trace"), collector_paused():
+            for _ in range(TRACED_LAUNCHES):
+                bench.executor.launch(recorder := Recorder())
+                stamps = np.zeros((len(recorder.blocks), room, 2), np.int64)
+                for row, recorded in zip(stamps, recorder.blocks, strict=True):
+                    row[: len(recorded)] = recorded[:room]
+                exchanges = np.array(recorder.exchanges, np.int64).reshape(-1, 2)
+                launches.append(Stamps(stamps[..., 0], exchanges, 0, stamps[..., 1]))
+        return launches
+
 
 class CpuBench:
     default_warmup = 1
     threads: int | None = None
 
     def __init__(self, program: Program, layout: Layout, dtype: DataType, packet: str, transport: Transport) -> None:
-        self.plan, self.layout = program.plan, layout
+        self.program, self.plan, self.layout = program, program.plan, layout
         self.chunk_bytes = layout.chunk_bytes
         self.pattern = Pattern.of(self.plan, dtype)
         self._collective = collective_of(self.plan)
@@ -75,10 +92,11 @@ class CpuBench:
 
     def launch_on_new_data(self, seed: int) -> None:
         self._make_data(seed)
-        for rank in self._ranks:
-            output = self.executor.user_buffer(rank, Buffer.OUTPUT)
-            output[:] = np.full(output.itemsize, POISON, np.uint8).view(output.dtype)
-            self.executor.user_buffer(rank, Buffer.INPUT)[:] = self._inputs[rank]
+        with events.span("transfer", "inputs", size_bytes=len(self._ranks) * self._inputs[0].nbytes):
+            for rank in self._ranks:
+                output = self.executor.user_buffer(rank, Buffer.OUTPUT)
+                output[:] = np.full(output.itemsize, POISON, np.uint8).view(output.dtype)
+                self.executor.user_buffer(rank, Buffer.INPUT)[:] = self._inputs[rank]
         self.executor.launch()
 
     def _make_data(self, seed: int) -> None:

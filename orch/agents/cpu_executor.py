@@ -1,5 +1,6 @@
 """The reference executor: plain NumPy, with every access checked against its buffer's bounds."""
 
+import time
 from collections import Counter as Tally
 from functools import reduce
 from random import Random
@@ -17,6 +18,7 @@ from orch.plans.ir import USER_BUFFERS, Barrier, Block, Buffer, Counter, Move, O
 from orch.plans.layout import FLAG_PERIOD, PACKET_DATA_BYTES, Layout, Window, share_span, unrolled, windowed
 from orch.plans.program import Exchange, Program
 from orch.plans.scheduling import Scheduler, Task, Waiting
+from orch.plans.stamping import is_stamped
 from orch.plans.waits import describe_waits
 
 _SCRATCH = (Buffer.SCRATCH, Buffer.PACKETS)
@@ -34,6 +36,18 @@ def buffer_chunks(program: Program, agent: int) -> dict[tuple[int, Buffer], int]
             elif buffer in held_buffers(plan):
                 lengths[rank, buffer] = plan.specs[rank].chunks(buffer)
     return lengths
+
+
+class Recorder:
+    """Collects the stamps of one traced launch."""
+
+    def __init__(self) -> None:
+        self.blocks: list[list[tuple[int, int]]] = []
+        self.exchanges: list[tuple[int, int]] = []
+
+    def new_block(self) -> list[tuple[int, int]]:
+        self.blocks.append([])
+        return self.blocks[-1]
 
 
 class CpuExecutor:
@@ -77,37 +91,52 @@ class CpuExecutor:
         padded = self._view(Operand(rank, buffer, 0), (0, layout.parts(buffer) * layout.padded_part_bytes))
         return padded.reshape(layout.parts(buffer), -1)[:, : layout.part_bytes // self._type.itemsize]
 
-    def launch(self) -> None:
+    def launch(self, recorder: Recorder | None = None) -> None:
         self.skip_launches(1)
         for stage in self._program.stages:
             if isinstance(stage, Exchange):
+                started = time.time_ns()
                 self._exchange(stage)
+                if recorder:
+                    recorder.exchanges.append((started, time.time_ns()))
                 continue
             self._scheduler = Scheduler(self._random)
             blocks = self._program.blocks_on(self._transport.index, stage)
+            tasks = [self._run_block(block, recorder.new_block() if recorder else None) for block in blocks]
             with np.errstate(all="ignore"):
-                stuck = self._scheduler.run(map(self._run_block, blocks))
+                stuck = self._scheduler.run(tasks)
             if stuck:
                 raise DeadlockError(
                     f"{self._plan.origin}: deadlock: {describe_waits(self._plan, stuck)}. No thread block can move. "
                     "Make sure that each wait has a signal or packet that is sent first."
                 )
 
-    def _run_block(self, block: Block) -> Task:
+    def _run_block(self, block: Block, stamps: list[tuple[int, int]] | None) -> Task:
+        """A stamp is a time, and how long the block was kept waiting since the previous one."""
+        if stamps is not None:
+            stamps.append((time.time_ns(), 0))
         for op, window in unrolled(block.ops, self._layout.chunk_bytes):
             yield None
-            if isinstance(op, Transfer):
-                yield from self._transfer(op, window)
-                self._post(op.signals)
-            elif isinstance(op, Post):
-                self._post(op.counters)
-            elif isinstance(op, Take):
-                tickets = [(counter, self._draw_ticket(counter)) for counter in op.counters]
-                for counter, ticket in tickets:
-                    yield from self._await(op, counter, ticket + 1)
-            elif isinstance(op, Barrier):
-                self._post((op.counter,))
-                yield from self._await(op, op.counter, (self._draw_ticket(op.counter) // op.blocks + 1) * op.blocks)
+            resumed = 0
+            for waiting in self._run_op(op, window):
+                yield waiting
+                resumed = time.time_ns()
+            if stamps is not None and is_stamped(op):
+                stamps.append((time.time_ns(), max(0, resumed - stamps[-1][0])))
+
+    def _run_op(self, op: SimpleOp, window: Window) -> Task:
+        if isinstance(op, Transfer):
+            yield from self._transfer(op, window)
+            self._post(op.signals)
+        elif isinstance(op, Post):
+            self._post(op.counters)
+        elif isinstance(op, Take):
+            tickets = [(counter, self._draw_ticket(counter)) for counter in op.counters]
+            for counter, ticket in tickets:
+                yield from self._await(op, counter, ticket + 1)
+        elif isinstance(op, Barrier):
+            self._post((op.counter,))
+            yield from self._await(op, op.counter, (self._draw_ticket(op.counter) // op.blocks + 1) * op.blocks)
 
     def _post(self, counters: tuple[Counter, ...]) -> None:
         for counter in counters:

@@ -4,7 +4,9 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
+from orch import events
 from orch.agents.pattern import Pattern
+from orch.agents.tracing import AgentTrace
 from orch.agents.transport import Transport, all_gather
 from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
@@ -57,6 +59,7 @@ class Measurement(NamedTuple):
     fault: str = ""
     crossing_bytes: int = 0
     nccl: "Measurement | None" = None
+    trace: AgentTrace | None = None  # unlike the rest, this agent's own
 
     @property
     def slowest_us(self) -> list[float]:
@@ -68,6 +71,10 @@ class Measurement(NamedTuple):
 
 
 def measure(bench: Bench, iters: int | None, warmup: int | None, transport: Transport) -> Measurement:
+    def timed(name: str, launches: int, samples: int) -> list[float]:
+        with events.span("launch", name, size_bytes=bench.layout.size):
+            return bench.time(launches, samples)
+
     verdicts = _verdicts(bench, transport)
     for _ in range(CHECKED_LAUNCHES):
         if fault := next(verdicts):
@@ -75,9 +82,9 @@ def measure(bench: Bench, iters: int | None, warmup: int | None, transport: Tran
     warmup = bench.default_warmup if warmup is None else warmup
     if warmup:
         batches = ceil_div(warmup, _MOST_LAUNCHES_PER_SAMPLE)
-        estimates = bench.time(ceil_div(warmup, batches), batches)
+        estimates = timed("warm-up", ceil_div(warmup, batches), batches)
     elif not iters:
-        estimates = bench.time(1, 1)
+        estimates = timed("warm-up", 1, 1)
     if iters:
         launches = min(ceil_div(iters, SAMPLES), _MOST_LAUNCHES_PER_SAMPLE)
         samples = ceil_div(iters, launches)
@@ -85,7 +92,7 @@ def measure(bench: Bench, iters: int | None, warmup: int | None, transport: Tran
         microseconds = max(1, int(max(all_gather(transport, min(estimates)))))
         launches = min(ceil_div(_SAMPLE_MICROSECONDS, microseconds), _MOST_LAUNCHES_PER_SAMPLE)
         samples = min(SAMPLES, max(_FEWEST_SAMPLES, _TOTAL_MICROSECONDS // (launches * microseconds)))
-    samples_us = all_gather(transport, bench.time(launches, samples))
+    samples_us = all_gather(transport, timed("measure", launches, samples))
     return next(verdicts) or Measurement(samples_us, launches, bench.threads)
 
 
@@ -95,7 +102,8 @@ def _verdicts(bench: Bench, transport: Transport) -> Iterator[Measurement | None
     seed = bench.layout.part_bytes % 2**31
     while True:
         seed += 1
-        bench.launch_on_new_data(seed)
+        with events.span("launch", "check", size_bytes=bench.layout.size):
+            bench.launch_on_new_data(seed)
         reports = all_gather(transport, ([bench.mismatches(seed, shift) for shift in shifts], bench.overrun_ranks()))
         by_shift = {
             shift: sorted(mismatch for found, _ in reports for mismatch in found[position])

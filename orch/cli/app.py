@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import orch
-from orch.cli import check, doctor, history, plan, submit, tune
+from orch.cli import check, doctor, history, plan, submit, tracing, tune
 from orch.cli.common import with_globals
 
 _STYLE: dict[str, Any] = {
@@ -15,6 +15,7 @@ _STYLE: dict[str, Any] = {
 }
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, **_STYLE)
 plan_app = typer.Typer(**_STYLE)
+import_app = typer.Typer(**_STYLE)
 
 
 def _print_version(wanted: bool) -> None:
@@ -47,6 +48,12 @@ def plan_root() -> None:
     """Write, describe and convert plans."""
 
 
+@import_app.callback()
+@with_globals
+def import_root() -> None:
+    """Store another tool's results as a run."""
+
+
 for command in (
     submit.submit,
     check.check,
@@ -55,12 +62,16 @@ for command in (
     submit.rerun,
     tune.tune,
     tune.best,
+    tracing.trace,
+    tracing.explain,
     doctor.doctor,
 ):
     app.command()(with_globals(command))
 for plan_command in (plan.new, plan.algos, plan.show, plan.convert):
     plan_app.command()(with_globals(plan_command))
+import_app.command()(with_globals(tracing.npkit))
 app.add_typer(plan_app, name="plan")
+app.add_typer(import_app, name="import")
 
 
 def main() -> None:

@@ -1,11 +1,11 @@
 """How a run looks in the terminal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from orch.cli.output import print_table, say
 from orch.records import Finding, Result, Run
 from orch.sizes import format_size
-from orch.words import describe_placement
+from orch.words import IMPORTED_NPKIT, counted, describe_placement
 
 
 def figure(value: float | None) -> str | None:
@@ -31,6 +31,9 @@ def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
     if run.findings and run.verdict != "error" and not details:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in run.findings))
         notes.append(f"The checker warns of {kinds}. 'orch show {run.id}' has the details.")
+    if run.settings.trace and (run.results or run.backend == IMPORTED_NPKIT):
+        notes.append(f"Traced: see 'orch explain {run.id}', or 'orch trace {run.id} -o trace.json'.")
+    notes += [f"warning: {warning}" for warning in gpu_warnings(run)]
     if notes:
         say()
     for note in notes:
@@ -40,6 +43,17 @@ def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
     if ranks and run.agents:
         say()
         _print_ranks(run)
+
+
+def gpu_warnings(run: Run) -> Iterator[str]:
+    for gpu in run.telemetry:
+        own = sum(bool(agent.gpu and agent.gpu.uuid == gpu.uuid) for agent in run.agents)
+        if gpu.throttled_by:
+            yield f"{gpu.uuid} was throttled by {' and '.join(gpu.throttled_by)}, so times may be too long."
+        if (gpu.most_processes or 0) > own:
+            yield f"{gpu.uuid} was also in use by another process, so times may be too long."
+        if gpu.ecc_errors:
+            yield f"{gpu.uuid} had {counted(gpu.ecc_errors, 'ECC error')} during the run. Have it checked."
 
 
 def print_findings(findings: list[Finding]) -> None:
@@ -89,6 +103,13 @@ def _print_details(run: Run) -> None:
         say("Versions:  " + ", ".join(f"{name} {version}" for name, version in versions.items()))
         if agent.nccl_settings:
             say("NCCL:      " + " ".join(f"{name}={value}" for name, value in agent.nccl_settings.items()))
+    for gpu in run.telemetry:
+        readings = {
+            f"{gpu.lowest_sm_mhz} to {gpu.highest_sm_mhz} MHz": gpu.lowest_sm_mhz,
+            f"up to {gpu.peak_watts or 0:.0f} W": gpu.peak_watts,
+            f"up to {gpu.peak_celsius} C": gpu.peak_celsius,
+        }
+        say(f"GPU:       {', '.join([gpu.uuid, *(text for text, value in readings.items() if value)])}")
     say(f"Checker:   {run.verdict or 'skipped'}")
     print_findings(run.findings)
     if run.error and run.verdict != "error":

@@ -8,6 +8,8 @@ import typer
 
 from orch.cli import run_options as shared
 from orch.cli.common import Json, PlanPaths, RunReference, cancel_on_termination, for_each, options
+from orch.errors import UsageError
+from orch.words import IMPORTED_NPKIT
 
 if TYPE_CHECKING:
     from orch.plans.ir import Plan
@@ -37,6 +39,14 @@ def submit(
     packet: Annotated[str, typer.Option(metavar="TYPE", help="ll16 or ll8.")] = "ll16",
     tuned: Annotated[bool, typer.Option("--tuned", help="Use the settings that 'orch tune' found best.")] = False,
     baseline: Annotated[str | None, typer.Option(metavar="nccl", help="Also time NCCL's own collective.")] = None,
+    trace: Annotated[bool, typer.Option("--trace", help="Record when each op runs, for trace and explain.")] = False,
+    nvtx: Annotated[bool, typer.Option("--nvtx", help="Mark the agents' phases as NVTX ranges.")] = False,
+    nsys: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Run agents under Nsight Systems, writing here.")
+    ] = None,
+    callback: Annotated[
+        list[str] | None, typer.Option(metavar="MODULE:FUNCTION", help="Call this in each agent, on every event.")
+    ] = None,
     tag: Tags = None,
     no_check: Annotated[bool, typer.Option("--no-check", help="Skip the static checker, not the data check.")] = False,
     timeout: Annotated[
@@ -72,6 +82,10 @@ def submit(
         packet=packet,
         tuned=tuned,
         baseline=baseline,
+        trace=trace,
+        nvtx=nvtx,
+        nsys=nsys,
+        callbacks=callback,
         check=not no_check,
         timeout=timeout,
     )
@@ -97,6 +111,8 @@ def rerun(run: RunReference, tag: Tags = None, as_json: Json = False) -> int:
 
     database = Database(options.db)
     earlier = find_run(database, run)
+    if earlier.backend == IMPORTED_NPKIT:
+        raise UsageError(f"Run {earlier.id} was imported, so there is no plan to run. Submit the plan's file.")
     source = plan_source(database, earlier.plan_digest)
     return _run_all([earlier.plan_path], lambda path: parse_plan(source, path), earlier.settings, tag or [], as_json)
 

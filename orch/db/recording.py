@@ -10,8 +10,10 @@ import sqlalchemy as sa
 
 from orch.db import tables
 from orch.db.database import Database
+from orch.db.traces import trace_row
 from orch.plans.ir import Plan
-from orch.records import AgentInfo, Report, Result, Settings, Skipped, State
+from orch.records import AgentInfo, HostSpan, Report, Result, Settings, Skipped, State, Telemetry
+from orch.traces import Trace
 
 
 def store_plan(database: Database, connection: sa.Connection, plan: Plan) -> None:
@@ -43,6 +45,7 @@ class RunWriter:
             verdict=report and report.verdict,
             findings=msgspec.to_builtins(report.findings if report else []),
             notes=[],
+            telemetry=[],
             created_at=datetime.now(UTC),
         )
         with database.transaction() as connection:
@@ -71,6 +74,14 @@ class RunWriter:
         with self._database.transaction() as connection:
             self._insert(connection, tables.results, [row])
         self._results += 1
+
+    def add_trace(self, trace: Trace, host_spans: Sequence[HostSpan]) -> None:
+        with self._database.transaction() as connection:
+            self._insert(connection, tables.traces, [trace_row(trace, host_spans)])
+
+    def add_telemetry(self, telemetry: Sequence[Telemetry]) -> None:
+        with self._database.transaction() as connection:
+            self._update(connection, telemetry=msgspec.to_builtins(telemetry))
 
     def finish(self, state: State, error: str | None = None) -> None:
         with self._database.transaction() as connection:

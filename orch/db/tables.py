@@ -48,6 +48,7 @@ runs = sa.Table(
     sa.Column("verdict", sa.String(16)),
     sa.Column("findings", sa.JSON, nullable=False),
     sa.Column("notes", sa.JSON, nullable=False),
+    sa.Column("telemetry", sa.JSON, nullable=False),
     sa.Column("error", sa.Text),
     sa.Column("created_at", UtcTime, nullable=False, index=True),
     sa.Column("finished_at", UtcTime),
@@ -115,4 +116,16 @@ trials = sa.Table(
     sa.Column("reason", sa.Text),
     sa.Column("chosen", sa.Boolean, nullable=False),
     sa.Column("measured_at", UtcTime, nullable=False),
+)
+
+traces = sa.Table(
+    "traces",
+    metadata,
+    _run_id(),
+    sa.Column("size_bytes", sa.BigInteger, primary_key=True),
+    sa.Column("clock_error_ns", sa.BigInteger),
+    sa.Column("dropped", sa.BigInteger, nullable=False),
+    sa.Column("concurrent", sa.Boolean, nullable=False),
+    sa.Column("arrays", sa.LargeBinary, nullable=False),  # the spans' columns and the links, as a compressed .npz
+    sa.Column("host_spans", sa.JSON, nullable=False),
 )

@@ -7,7 +7,7 @@ become loops, which keeps the compile time of a ring independent of its length.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from orch.kernels.steps import Loop, Step
+from orch.kernels.steps import STAMP, Loop, Step
 from orch.kernels.table import Formula, Slot
 
 PAGE_SLOTS = 512  # in shared memory at a time, unless a single step needs more
@@ -22,7 +22,7 @@ class Body(NamedTuple):
 
 
 def lay_out(steps: list[Step | Loop]) -> Body:
-    if steps and isinstance(steps[-1], Step):
+    if steps and isinstance(steps[-1], Step) and STAMP not in steps[-1].ending:
         steps = [*steps[:-1], steps[-1]._replace(ending="")]
     writer = _Writer()
     writer.write(steps)

@@ -9,6 +9,7 @@ from pathlib import Path
 import filelock
 from cupy.cuda import nvrtc
 
+from orch import events
 from orch.errors import ResourceError
 from orch.home import orch_home
 
@@ -29,13 +30,16 @@ def compile_cubin(source: str, architecture: str) -> bytes:
     try:
         cached.parent.mkdir(parents=True, exist_ok=True)
         # Agents often want the same kernel at once: one compiles, and the rename publishes it whole.
-        with filelock.FileLock(cached.with_suffix(".lock")):
+        with (
+            filelock.FileLock(cached.with_suffix(".lock")),
+            events.span("compile", "compile", cache_hit=cached.exists()),
+        ):
             if not cached.exists():
                 cached.with_suffix(".cu").write_text(source)
                 partial = cached.with_suffix(".partial")
                 partial.write_bytes(_run_nvrtc(source, cached.with_suffix(".cu"), options))
                 partial.replace(cached)
-        return cached.read_bytes()
+            return cached.read_bytes()
     except OSError as error:
         raise ResourceError(
             f"Cannot use the kernel cache {cached.parent}: {error.strerror}. Free space, or set ORCH_HOME."

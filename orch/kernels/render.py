@@ -10,14 +10,18 @@ from numpy.typing import NDArray
 from orch.dtypes import DataType
 from orch.errors import PlanError
 from orch.kernels.bodies import lay_out
-from orch.kernels.steps import StepMaker
+from orch.kernels.steps import STAMP, StepMaker
 from orch.kernels.table import Formula, Formulas, Slot, stack_rows
 from orch.kernels.workspace import number_counters
 from orch.plans.ir import Buffer
 from orch.plans.layout import PACKET_DATA_BYTES
-from orch.plans.program import Phase, Program
+from orch.plans.program import Program
+from orch.plans.stamping import agent_blocks
 
 KERNEL_NAME = "orch_plan"
+CLOCK_SOURCE = (
+    '#include "types.cuh"\nextern "C" __global__ void read_clock(u64* now) { *now = device_nanoseconds(); }\n'
+)
 _MOST_PAGE_SLOTS = 6000  # 48 KiB of shared memory
 
 
@@ -29,6 +33,7 @@ class Variant(NamedTuple):
     threads: int
     split: int = 1
     ragged: bool = False  # whether user buffers may be padded or misaligned
+    traced: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,8 @@ class Kernel:
 
 def render(program: Program, agent: int, variant: Variant) -> Kernel:
     formulas = Formulas(program.plan, number_counters(program), variant.split, variant.ragged)
-    maker = StepMaker(formulas, program.fenced_ops, variant.split)
-    phases = [stage for stage in program.stages if isinstance(stage, Phase)]
-    bodies = [lay_out(maker.steps(block)) for phase in phases for block in program.blocks_on(agent, phase)]
+    maker = StepMaker(formulas, program.fenced_ops, variant.split, variant.traced)
+    bodies = [lay_out(maker.steps(block)) for block in agent_blocks(program, agent)]
     numbers = {code: number for number, code in enumerate(sorted({body.code for body in bodies}))}
     rows = [[Slot(Formula(numbers[body.code])), *body.row[1:]] for body in bodies]
     page_slots = max((body.page_slots for body in bodies), default=1)
@@ -73,11 +77,13 @@ def render(program: Program, agent: int, variant: Variant) -> Kernel:
         f"constexpr Type TYPE = Type::{variant.dtype.name};",
         *(f"constexpr {name} = {str(value).lower()};" for name, value in constants.items()),
         '#include "moves.cuh"',
+        *(['#include "stamps.cuh"'] if variant.traced else []),
         "",
         # The bound holds a thread to 64 registers, on which the choice of block size relies.
         'extern "C" __global__ __launch_bounds__(1024, 1)',
         f"void {KERNEL_NAME}(const __grid_constant__ Arguments args) {{",
         "  if (!begin(args)) return;",
+        *(["  u32 stamped = 0;", f"  {STAMP}"] if variant.traced else []),
         "  switch (u32(slot(0))) {",
         *(f"    case {number}:\n{textwrap.indent(code, ' ' * 6)}\n      return;" for code, number in numbers.items()),
         "  }",

@@ -12,9 +12,11 @@ from typing import NamedTuple
 from orch.kernels.table import Formula, Formulas, Slot
 from orch.plans.ir import Barrier, Block, Buffer, Counter, Move, Operand, Pipeline, Post, SimpleOp, Take, Transfer
 from orch.plans.layout import UNIT
+from orch.plans.stamping import is_stamped
 
 SYNC = "__syncthreads();"
 SYNC_AFTER_WAIT = "__syncthreads(); if (gave_up()) return;"
+STAMP = "stamp(args, stamped);"
 
 
 class Step(NamedTuple):
@@ -31,8 +33,12 @@ class Loop(NamedTuple):
     steps: list[Step]
 
 
+STAMP = "stamp(args, stamped);"
+
+
 class StepMaker:
-    def __init__(self, formulas: Formulas, fenced_ops: frozenset[str], split: int) -> None:
+    def __init__(self, formulas: Formulas, fenced_ops: frozenset[str], split: int, traced: bool) -> None:
+        self._traced = traced
         self._formulas, self._fenced_ops, self._split = formulas, fenced_ops, split
 
     def steps(self, block: Block) -> list[Step | Loop]:
@@ -49,7 +55,13 @@ class StepMaker:
             has_history |= isinstance(op, Transfer | Take | Barrier | Pipeline)
         return steps
 
-    def _steps_of(self, op: SimpleOp, has_history: bool, window_units: int) -> Iterator[Step]:
+    def _steps_of(self, op: SimpleOp, has_history: bool, window_units: int) -> list[Step]:
+        steps = list(self._plain_steps(op, has_history, window_units))
+        if self._traced and is_stamped(op):
+            steps[-1] = steps[-1]._replace(ending=f"{steps[-1].ending} {STAMP}".lstrip())
+        return steps
+
+    def _plain_steps(self, op: SimpleOp, has_history: bool, window_units: int) -> Iterator[Step]:
         if isinstance(op, Transfer):
             yield from self._transfers(op, window_units)
             if op.signals:

@@ -30,7 +30,17 @@ _ENDLESS = 1 << 62  # the real bytes of a buffer that orch owns, which has no pa
 
 def arguments_layout(bases: int) -> np.dtype[Any]:
     """`Arguments` in frame.cuh."""
-    wide = ("table", "launches", "aborted", "faults", "units", "part_bytes", "padded_part_bytes")
+    wide = (
+        "table",
+        "launches",
+        "aborted",
+        "faults",
+        "stamps",
+        "stamps_per_block",
+        "units",
+        "part_bytes",
+        "padded_part_bytes",
+    )
     narrow = ("first_row", "granule_shift", "deadline", "overlap")
     return np.dtype([*((name, "u8") for name in wide), *((name, "u4") for name in narrow), ("bases", "u8", bases)])
 

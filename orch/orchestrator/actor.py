@@ -12,6 +12,7 @@ import ray
 
 from orch.agents.agent import Agent, installed_versions
 from orch.errors import OrchError
+from orch.events import Event
 
 T = TypeVar("T")
 
@@ -21,12 +22,14 @@ class Location(NamedTuple):
     host: str
     gpu_ids: list[str]
     versions: dict[str, str]
+    pid: int
 
 
 class Reply(NamedTuple):
     value: Any
     error: OrchError | None
     log: list[logging.LogRecord]
+    events: list[Event]
 
 
 class RayTransport:
@@ -67,6 +70,7 @@ class AgentActor:
 
     def __init__(self, log_level: int) -> None:
         self._mailbox = Mailbox()
+        self._agent: Agent | None = None
         self._log: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         logger = logging.getLogger("orch")
         logger.setLevel(log_level)
@@ -75,7 +79,12 @@ class AgentActor:
     def locate(self) -> Reply:
         context = ray.get_runtime_context()
         gpu_ids = context.get_accelerator_ids()["GPU"]
-        return Reply(Location(context.get_node_id(), socket.gethostname(), gpu_ids, installed_versions()), None, [])
+        return Reply(
+            Location(context.get_node_id(), socket.gethostname(), gpu_ids, installed_versions(), os.getpid()),
+            None,
+            [],
+            [],
+        )
 
     def deliver(self, label: tuple[int, int], parcel: object) -> None:
         self._mailbox.put(label, parcel)
@@ -98,4 +107,5 @@ class AgentActor:
             value = work()
         except OrchError as error:
             failure = error
-        return Reply(value, failure, [self._log.get() for _ in range(self._log.qsize())])
+        log = [self._log.get() for _ in range(self._log.qsize())]
+        return Reply(value, failure, log, self._agent.take_events() if self._agent else [])

@@ -66,7 +66,7 @@ def _exercise(nodes: list[Node], gpus_each: int) -> list[str]:
     with agent_group(placement, _PATIENCE_SECONDS) as group:
         group.call("load", lower(plan, group.topology, examine(plan)))
         settings = Settings(iters=1, warmup=0, timeout=_TIMEOUT_SECONDS)
-        measurement = group.measure(plan, _TEST_BYTES, settings, _PATIENCE_SECONDS, settings.timeout)
+        measurement, *_ = group.measure(plan, _TEST_BYTES, settings, _PATIENCE_SECONDS, settings.timeout)
     if measurement.wrong:
         raise OrchError(f"A test allreduce gave a wrong result: {measurement.fault}.")
     lines = [group.software]

@@ -2,17 +2,21 @@
 
 import logging
 import math
+import shlex
+import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import Any
 
+import psutil
 import ray
 from msgspec.structs import replace
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from orch import events
 from orch.agents.agent import installed_versions, version_conflicts
 from orch.agents.measure import Measurement
 from orch.errors import ResourceError
@@ -27,6 +31,8 @@ _logger = logging.getLogger(__name__)
 _SETUP_SECONDS = 180
 _LEAST_SETUP_SECONDS = 60  # a short --timeout is meant for the plan, and starting Python can take longer
 _REPORTING_SECONDS = 5  # past a timeout, for an agent to say who waited for what
+_CLOCK_READINGS = 10
+_PROFILE_SECONDS = 120
 _POLL_SECONDS = 0.25  # how soon Ctrl-C is noticed
 _QUIET_WAIT_SECONDS = 5
 
@@ -38,6 +44,7 @@ class AgentGroup:
         allowed = max(_LEAST_SETUP_SECONDS, patience_s) if patience_s else _SETUP_SECONDS
         deadline, late = time.monotonic() + allowed, f"The agents' set-up took over {allowed:g} s"
         locations: list[Location] = self._gather([actor.locate.remote() for actor in actors], deadline, late)
+        self._locations = locations
         machines = {"this machine": installed_versions()} | {
             f"{location.host} (node {location.node[:8]})": location.versions for location in locations
         }
@@ -65,14 +72,36 @@ class AgentGroup:
 
     def measure(
         self, plan: Plan, size: int, settings: Settings, patience_s: float, limit_s: float | None
-    ) -> Measurement:
-        """`patience_s` bounds each wait in a kernel, and `limit_s` the whole. The plan must have been loaded."""
+    ) -> list[Measurement]:
+        """`patience_s` bounds each wait in a kernel, and `limit_s` the whole. The plan must have been loaded.
+
+        The agents' measurements differ only in their traces.
+        """
         deadline = time.monotonic() + (limit_s or math.inf) + _REPORTING_SECONDS
         late = f"the --timeout of {settings.timeout or 0:g} s has passed"
-        measurements: list[Measurement] = self.call(
-            "measure", plan.digest, size, settings, patience_s, deadline=deadline, late=late
-        )
-        return measurements[0]
+        return self.call("measure", plan.digest, size, settings, patience_s, deadline=deadline, late=late)
+
+    def clock_offsets(self) -> list[tuple[int, int]]:
+        """For each agent, what to add to its host's clock to get this one's, and the most that this can be off by."""
+        by_node = {}
+        for agent, actor in zip(self.agents, self._actors, strict=True):
+            if agent.node not in by_node:
+                readings = []
+                for _ in range(_CLOCK_READINGS):
+                    before = time.time_ns()
+                    theirs = self._value(actor.call.remote("clock"), f"the agent on {agent.host}")
+                    half = (time.time_ns() - before) // 2
+                    readings.append((before + half - theirs, half))
+                by_node[agent.node] = min(readings, key=lambda reading: reading[1])
+        return [by_node[agent.node] for agent in self.agents]
+
+    def finish_profiles(self) -> None:
+        """Nsight Systems writes its report once its program has exited by itself."""
+        local = [location.pid for location in self._locations if location.host == socket.gethostname()]
+        profilers = [parent for pid in local for parent in psutil.Process(pid).parents() if "nsys" in parent.name()]
+        exits = [actor.__ray_terminate__.remote() for actor in self._actors]
+        ray.wait(exits, num_returns=len(exits), timeout=_PROFILE_SECONDS)
+        psutil.wait_procs(profilers, _PROFILE_SECONDS)
 
     @property
     def gpus_used(self) -> int:
@@ -119,14 +148,21 @@ class AgentGroup:
             ) from error
         for record in reply.log:
             logging.getLogger(record.name).log(record.levelno, "%s: %s", name, record.getMessage())
+        for event in reply.events:
+            events.publish(event)
         if reply.error:
             raise type(reply.error)(f"{name}: {reply.error}" if len(self._names) > 1 else str(reply.error))
         return reply.value
 
 
 @contextmanager
-def agent_group(placement: Placement, patience_s: float | None, with_nccl: bool = False) -> Iterator[AgentGroup]:
-    """Takes all the run's GPUs at once, waiting up to `patience_s` for them. See `Agent` for `with_nccl`."""
+def agent_group(
+    placement: Placement, patience_s: float | None, with_nccl: bool = False, profile: str | None = None
+) -> Iterator[AgentGroup]:
+    """Takes all the run's GPUs at once, waiting up to `patience_s` for them. See `Agent` for `with_nccl`.
+
+    With `profile`, each agent runs under Nsight Systems, which writes to a file whose name starts so.
+    """
     resource = "GPU" if placement.backend == "cuda" else "CPU"
     selectors = [{"ray.io/node-id": node.id} if node.id else {} for node, _ in placement.seats]
     with ExitStack() as cleanup:
@@ -140,11 +176,18 @@ def agent_group(placement: Placement, patience_s: float | None, with_nccl: bool 
                 num_cpus=int(resource == "CPU"),
                 num_gpus=int(resource == "GPU"),
                 max_concurrency=2,
+                runtime_env=_under_nsight(f"{profile}_{index}") if profile else None,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(bundles, index),
             ).remote(logging.getLogger("orch").getEffectiveLevel())
             cleanup.callback(ray.kill, actor)
             actors.append(actor)
         yield AgentGroup(actors, placement, with_nccl, patience_s)
+
+
+def _under_nsight(path: str) -> dict[str, Any]:
+    # Ray joins the options into a shell command, and leaves a path alone only if it starts with a slash.
+    quoted = "/" + shlex.quote(path.lstrip("/").replace("%", "%%"))
+    return {"_nsight": {"t": "cuda,nvtx", "o": quoted, "force-overwrite": "true"}}
 
 
 def _await_bundles(bundles: Any, placement: Placement, resource: str, patience_s: float | None) -> None:

@@ -3,6 +3,7 @@
 import os
 import secrets
 import site
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,6 +43,8 @@ class PrivateRay:
         variables = {
             "HOME": str(self.folder),
             "ORCH_HOME": str(orch_home()),
+            # Under Nsight Systems, Ray starts its workers as plain `python`.
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",

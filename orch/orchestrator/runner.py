@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from orch import events
 from orch.agents.agent import require_cupy
 from orch.db.database import Database
 from orch.db.history import find_run
@@ -16,6 +17,7 @@ from orch.errors import OrchError
 from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.group import AgentGroup, agent_group
 from orch.orchestrator.notes import method_notes
+from orch.orchestrator.observation import Observation, prepare_profiling
 from orch.orchestrator.placement import Placement, place
 from orch.orchestrator.request import resolve_sizes
 from orch.orchestrator.results import summarise
@@ -71,17 +73,22 @@ def execute_run(
     placement = place_on(cluster, plan.ranks, settings)
     sizes, skipped = resolve_sizes(plan, settings, placement.backend)
     with_nccl = bool(settings.baseline) and placement.backend == "cuda" and len(placement.seats) == plan.ranks
+    if settings.nsys:
+        prepare_profiling(settings.nsys, cluster.owned)
     writer = RunWriter(database, plan, settings, tags, placement.backend, report)
+    profile = settings.nsys and f"{settings.nsys}/orch_run{writer.run_id}"
     try:
-        watcher.placed(plan, placement.summary(), sizes)
-        cluster.connect(settings.backend != "cpu")
-        with agent_group(placement, settings.timeout, with_nccl) as group:
-            program = lower(plan, group.topology, checked)
-            trials = stored_trials(database, group.setting, [plan.digest]) if settings.tuned else []
-            choices = {size: best_trial(trials, size, settings.dtype) for size in sizes}
-            writer.placed(group.agents, skipped, method_notes(program, group, settings, with_nccl, choices))
-            group.call("load", program)
-            _measure_sizes(program, choices, settings, group, writer, watcher)
+        with events.span("run", "run", run_id=writer.run_id):
+            watcher.placed(plan, placement.summary(), sizes)
+            cluster.connect(settings.backend != "cpu")
+            with agent_group(placement, settings.timeout, with_nccl, profile) as group:
+                program = lower(plan, group.topology, checked)
+                trials = stored_trials(database, group.setting, [plan.digest]) if settings.tuned else []
+                choices = {size: best_trial(trials, size, settings.dtype) for size in sizes}
+                writer.placed(group.agents, skipped, method_notes(program, group, settings, with_nccl, choices))
+                group.call("load", program)
+                with Observation(group, settings, writer) as observation:
+                    _measure_sizes(program, choices, settings, group, writer, watcher, observation)
         writer.finish("succeeded")
     except OrchError as error:
         writer.finish("failed", str(error))
@@ -108,6 +115,7 @@ def _measure_sizes(
     group: AgentGroup,
     writer: RunWriter,
     watcher: Watcher,
+    observation: Observation,
 ) -> None:
     deadline = time.monotonic() + (settings.timeout or math.inf)
     for size, tuned in choices.items():
@@ -119,11 +127,13 @@ def _measure_sizes(
             used = (
                 replace(settings, threads=tuned.threads, split=tuned.split, packet=tuned.packet) if tuned else settings
             )
-            measurement = group.measure(program.plan, size, used, left or WAIT_DEADLINE_SECONDS, left)
+            measurements = group.measure(program.plan, size, used, left or WAIT_DEADLINE_SECONDS, left)
+            measurement = measurements[0]
             result = summarise(program, size, settings.dtype, measurement, group.gpus_used)
             result = replace(result, candidate=tuned.candidate if tuned else None)
             nccl = measurement.nccl
             writer.add_result(result, measurement.samples_us, nccl.samples_us if nccl else [])
+            observation.store_trace(program.plan, size, [each.trace for each in measurements if each.trace])
             watcher.measured(result)
             if measurement.wrong:
                 raise OrchError(

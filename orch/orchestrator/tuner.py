@@ -161,7 +161,7 @@ class Tuner:
         settings = replace(self._settings, threads=threads, split=split, packet=packet)
         patience = self._settings.timeout or WAIT_DEADLINE_SECONDS
         try:
-            measurement = self._group.measure(each.plan, size, settings, patience, self._settings.timeout)
+            measurement, *_ = self._group.measure(each.plan, size, settings, patience, self._settings.timeout)
         except (UnsupportedError, OutOfMemoryError) as error:  # all agents refuse together, and stay usable
             return replace(trial, status="unsupported", reason=str(error))
         except OrchError as error:

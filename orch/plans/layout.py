@@ -52,6 +52,10 @@ class Layout:
         )
 
     @property
+    def size(self) -> int:
+        return self.part_bytes * max(self.input_parts, self.output_parts)
+
+    @property
     def padded_part_bytes(self) -> int:
         return self.chunk_bytes * self.chunks_per_part
 

@@ -3,6 +3,8 @@
 import pytest
 
 import orch
+from orch.db.database import Database
+from orch.db.traces import load_trace
 from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.group import agent_group
 from orch.orchestrator.runner import place_on
@@ -13,6 +15,7 @@ from orch.plans.program import Topology
 from orch.records import Settings
 from tests.conftest import cli, cli_json, gpu_node, ray_cluster
 from tests.samples import CORPUS, FAMILIES, ODD_SIZE, TWO_NODE, needs_corpus, within_bounds
+from tests.tracing import assert_causal
 
 pytestmark = pytest.mark.gpu
 QUICK = ("--iters", 2, "--warmup", 0)
@@ -55,7 +58,7 @@ def test_every_two_node_sample_and_plans_for_one_node_cross_through_nccl():
         work = [(plan.digest, size, settings.geometry) for plan, size in zip(plans, sizes, strict=True)]
         group.call("compile_ahead", work, settings.dtype)
         for plan, size in zip(plans, sizes, strict=True):
-            measurement = group.measure(plan, size, settings, 20, 60)
+            measurement, *_ = group.measure(plan, size, settings, 20, 60)
             assert (measurement.fault, measurement.crossing_bytes > 0) == ("", True), plan.origin
 
 
@@ -82,3 +85,12 @@ def test_doctor_names_the_broken_node_and_passes_the_others():
     checks = cli_json("doctor", status=1)
     assert sum("was right in CUDA kernels" in check["detail"] for check in checks) == 2
     assert all("CUDA failed" in check["detail"] for check in checks if not check["ok"])
+
+
+def test_no_nccl_receive_ends_before_its_send_starts(saved):
+    path = saved(orch.new_plan("allreduce", 4, nodes=2))
+    cli("submit", path, "--nodes", 2, "--share", "--size", "1M", "--trace", *QUICK, *WORKING)
+    trace, _ = load_trace(Database(), 1, 1 << 20)
+    assert_causal(trace)
+    crossing = trace.spans[trace.links[trace.spans["name"][trace.links[:, 0]] == b"nccl"]]
+    assert sorted(crossing["rank"].tolist()) == [[0, 2], [1, 3], [2, 0], [3, 1]]

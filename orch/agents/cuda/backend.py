@@ -19,6 +19,8 @@ from orch.agents.cuda.group import CudaGroup
 from orch.agents.cuda.launching import explained_cuda_errors
 from orch.agents.cuda.memory import require_free
 from orch.agents.cuda.nccl import nccl_environment, nccl_library
+from orch.agents.cuda.stamps import StampBuffers
+from orch.agents.tracing import Stamps
 from orch.agents.transport import Transport, agreed
 from orch.dtypes import DATA_TYPES
 from orch.errors import ResourceError, UnsupportedError
@@ -92,6 +94,12 @@ class CudaBackend:
             yield bench
             bench.executor.free()
             bench.free()
+
+    def record_stamps(self, bench: CudaBench) -> list[Stamps]:
+        buffers = StampBuffers(bench, bench.executor.compiled)
+        launches = buffers.record()
+        buffers.free()
+        return launches
 
     @contextmanager
     def nccl_bench(self, bench: CudaBench) -> Iterator[CudaBench]:

@@ -47,18 +47,18 @@ class CompiledProgram:
         self.may_overlap = self._resident == widest[self.agent] or 2 * self._resident <= room
         self._variant = Variant(DATA_TYPES[dtype], geometry.packet, self.threads, self.split)
         self._counters = number_counters(program)
-        self._kernels: dict[bool, tuple[Kernel, Any]] = {}
+        self._kernels: dict[tuple[bool, bool], tuple[Kernel, Any]] = {}
 
-    def kernel(self, ragged: bool) -> tuple[Kernel, Any]:
-        """The rendered kernel and its loaded function."""
-        if ragged not in self._kernels:
-            kernel = render(self.program, self.agent, self._variant._replace(ragged=ragged))
+    def kernel(self, ragged: bool, traced: bool = False) -> tuple[Kernel, Any]:
+        """The rendered kernel and its loaded function. Tracing leaves its table as it is."""
+        if (ragged, traced) not in self._kernels:
+            kernel = render(self.program, self.agent, self._variant._replace(ragged=ragged, traced=traced))
             function = load_module(kernel.source, self.group.device.id).get_function(KERNEL_NAME)
             per_multiprocessor = driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, self.threads, 0)
             if self._resident > (most := per_multiprocessor * self.group.own.multiprocessors):
                 raise too_many_blocks(self._resident, most)
-            self._kernels[ragged] = kernel, function
-        return self._kernels[ragged]
+            self._kernels[ragged, traced] = kernel, function
+        return self._kernels[ragged, traced]
 
     def precompile(self, layout: Layout) -> None:
         """Fills the cache on disk. Safe on any thread, since it does not touch the GPU."""

@@ -19,6 +19,8 @@ struct Arguments {
   u32* launches;  // for each block, so that a replayed graph gets fresh flags
   u32* aborted;
   u32* faults;  // host memory: [0] says in which variant of the kernel a wait gave up, [1 + block] where
+  u64* stamps;  // only a traced kernel uses these
+  u64 stamps_per_block;
   u64 units;    // 16-byte units in one slice of a chunk
   u64 part_bytes;
   u64 padded_part_bytes;

@@ -10,6 +10,12 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
+INLINE u64 device_nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) :: "memory");
+  return now;
+}
+
 template <bool First, class A, class B>
 struct Choice { using type = A; };
 template <class A, class B>

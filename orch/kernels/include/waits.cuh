@@ -11,9 +11,7 @@ struct Patience {
 
   INLINE void endure(const Arguments& args, int at) {
     if (++polls % 1024) return;
-    u64 nanoseconds;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
-    u32 now = nanoseconds >> 20;
+    u32 now = device_nanoseconds() >> 20;
     if (!since) since = now;
     bool expired = now - since > args.deadline;
     volatile u32* aborted = args.aborted;

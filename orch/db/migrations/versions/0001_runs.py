@@ -1,4 +1,4 @@
-"""Plans, runs, their results, and tuning trials."""
+"""Plans, runs, their results and traces, and tuning trials."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -33,6 +33,7 @@ def upgrade() -> None:
         sa.Column("verdict", sa.String(16)),
         sa.Column("findings", sa.JSON, nullable=False),
         sa.Column("notes", sa.JSON, nullable=False),
+        sa.Column("telemetry", sa.JSON, nullable=False),
         sa.Column("error", sa.Text),
         sa.Column("created_at", sa.DateTime, nullable=False, index=True),
         sa.Column("finished_at", sa.DateTime),
@@ -91,4 +92,13 @@ def upgrade() -> None:
         sa.Column("reason", sa.Text),
         sa.Column("chosen", sa.Boolean, nullable=False),
         sa.Column("measured_at", sa.DateTime, nullable=False),
+    )
+    _create_per_run(
+        "traces",
+        sa.Column("size_bytes", sa.BigInteger, primary_key=True),
+        sa.Column("clock_error_ns", sa.BigInteger),
+        sa.Column("dropped", sa.BigInteger, nullable=False),
+        sa.Column("concurrent", sa.Boolean, nullable=False),
+        sa.Column("arrays", sa.LargeBinary, nullable=False),
+        sa.Column("host_spans", sa.JSON, nullable=False),
     )

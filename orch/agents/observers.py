@@ -1,0 +1,63 @@
+"""Who hears of an agent's events during a run: the user's callbacks, NVTX, and the driver."""
+
+import functools
+import io
+import logging
+import pkgutil
+import socket
+from collections import deque
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+
+from orch import events
+from orch.annotation import RangeMarker
+from orch.errors import UsageError
+from orch.records import Settings
+
+_logger = logging.getLogger(__name__)
+Callback = Callable[[events.Event], object]
+
+
+class Observers:
+    def __init__(self, run_id: int, rank: int, settings: Settings, keep_events: bool) -> None:
+        events.origin.update(run_id=run_id, rank=rank)
+        callbacks = [_load(name) for name in settings.callbacks]
+        self._subscriptions = [events.subscribe(callback) for callback in callbacks]
+        if settings.nvtx or settings.nsys:
+            self._subscriptions.append(
+                events.Subscription(RangeMarker(), ("run", events.SIZE_DOMAIN, "compile", "launch"))
+            )
+        self._kept: deque[events.Event] = deque()
+        if keep_events:  # the driver has the run's own events, and makes those of ops from the trace
+            domains = events.SIZE_DOMAIN, "compile", "launch", "transfer"
+            self._subscriptions.append(events.Subscription(self._kept.append, domains))
+        self._run = events.Span("run", "run")
+        self._run.__enter__()
+
+    def take(self) -> list[events.Event]:
+        return [self._kept.popleft() for _ in range(len(self._kept))]
+
+    def close(self, error: str | None) -> None:
+        self._run.end(error)
+        for subscription in self._subscriptions:
+            subscription.close()
+
+
+def _load(name: str) -> Callback:
+    try:
+        function = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise UsageError(
+            f"--callback {name} cannot be loaded on {socket.gethostname()}: {error!r}. Install its module on "
+            "every node, or put it in the working folder."
+        ) from None
+
+    @functools.wraps(function)
+    def with_output_forwarded(event: events.Event) -> None:
+        """An agent has no terminal, so what the callback prints goes to the driver's log."""
+        with redirect_stdout(printed := io.StringIO()), redirect_stderr(printed):
+            function(event)
+        for line in printed.getvalue().splitlines():
+            _logger.warning("%s", line)
+
+    return with_output_forwarded

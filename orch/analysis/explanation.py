@@ -1,0 +1,174 @@
+"""Where a traced launch's time went."""
+
+from collections import Counter as Tally
+from itertools import groupby
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from orch.plans.catalog import FORMS
+from orch.traces import Spans, Trace, is_sliced, track_name, tracks_of
+
+# A rank is blamed only for a lag that is a real part of the launch, and well beyond the ranks' usual spread.
+# Where blocks take turns, a launch is the sum of all their work, and the processor's timing is noisier.
+_LEAST_SHARES = {True: (0.25, 0.5), False: (0.1, 3)}  # of the launch, and of a usual rank's work
+_LEAST_LAG_NS = 2000
+
+
+class OpTimes(Struct, frozen=True):
+    name: str
+    count: int
+    median_us: float
+    p99_us: float
+    bytes: int  # in the median op
+    critical_us: float  # of the critical path
+
+
+class Leg(Struct, frozen=True):
+    """A stretch of the critical path within one block."""
+
+    rank: int
+    track: str
+    ops: list[str]
+    time_us: float
+
+
+class Explanation(Struct, frozen=True, kw_only=True):
+    size_bytes: int
+    launches: int
+    duration_us: float  # of the median launch, which the critical path is of too
+    waiting_share: float  # of all blocks' time
+    moving_share: float
+    critical_path: list[Leg]
+    ops: list[OpTimes]
+    slow_rank: int | None
+    slow_by_us: float
+    clock_error_us: float | None
+    dropped: int
+
+
+def _working_spans(trace: Trace) -> NDArray[np.bool_]:
+    """NPKit has a span around each pipeline, whose ops have their own."""
+    return np.asarray(trace.spans["name"] != b"pipeline")
+
+
+def launches_of(trace: Trace) -> list[NDArray[np.int64]]:
+    """The positions of each launch's spans, from the shortest launch to the longest."""
+    kept = np.flatnonzero(_working_spans(trace))
+    kept = kept[trace.spans["launch"][kept].argsort(kind="stable")]
+    launches = np.split(kept, np.flatnonzero(np.diff(trace.spans["launch"][kept])) + 1)
+    return sorted(launches, key=lambda members: _duration(trace.spans[members]))
+
+
+def _duration(spans: Spans) -> int:
+    return int(spans["end"].max() - spans["start"].min())
+
+
+def explain(trace: Trace) -> Explanation:
+    launches = launches_of(trace)
+    typical = launches[len(launches) // 2]
+    spans = trace.spans[_working_spans(trace)]
+    lengths = spans["end"] - spans["start"]
+    path = critical_path(trace, typical)
+    on_path: Tally[bytes] = Tally()
+    for span, nanoseconds in path:
+        on_path[trace.spans["name"][span]] += nanoseconds
+    ops = [
+        OpTimes(
+            name.decode(errors="replace"),
+            int(chosen.sum()),
+            float(np.median(lengths[chosen])) / 1000,
+            float(np.percentile(lengths[chosen], 99)) / 1000,
+            int(np.median(spans["bytes"][chosen])),
+            on_path[name] / 1000,
+        )
+        for name in np.unique(spans["name"])
+        for chosen in [spans["name"] == name]
+    ]
+    lags = [lag for members in launches if (lag := _straggler(trace, trace.spans[members]))]
+    (rank, count), *_ = Tally(rank for rank, _ in lags).most_common(1) or [(0, 0)]
+    blamed = 2 * count > len(launches)
+    total, moves = (
+        max(1, int(lengths.sum())),
+        np.isin(spans["name"], [name.encode() for name in FORMS]) | (spans["bytes"] > 0),
+    )
+    return Explanation(
+        size_bytes=trace.size_bytes,
+        launches=len(launches),
+        duration_us=_duration(trace.spans[typical]) / 1000,
+        waiting_share=int(spans["waited"].sum()) / total,
+        moving_share=int((lengths - spans["waited"])[moves].sum()) / total,
+        critical_path=_legs(trace.spans, path),
+        ops=sorted(ops, key=lambda op: (-op.critical_us, -op.median_us * op.count)),
+        slow_rank=rank if blamed else None,
+        slow_by_us=float(np.median([lag for other, lag in lags if other == rank])) / 1000 if blamed else 0,
+        clock_error_us=None if trace.clock_error_ns is None else trace.clock_error_ns / 1000,
+        dropped=trace.dropped,
+    )
+
+
+def critical_path(trace: Trace, members: NDArray[np.int64]) -> list[tuple[int, int]]:
+    """Walks back from the last span to end, through whatever held each up. Each comes with its time there."""
+    spans = trace.spans
+    starts, ends = spans["start"], spans["end"]
+    _, tracks = tracks_of(spans[members])
+    order = tracks.argsort(kind="stable")
+    by_track, tracks = members[order], tracks[order]
+    previous, cause = np.full(len(spans), -1), np.full(len(spans), -1)
+    previous[by_track[1:]] = np.where(tracks[1:] == tracks[:-1], by_track[:-1], -1)
+    latest_last = trace.links[ends[trace.links[:, 0]].argsort(kind="stable")]
+    cause[latest_last[:, 1]] = latest_last[:, 0]
+
+    phased = bool((spans["block"] < 0).any())
+    span = int(members[ends[members].argmax()])
+    until = int(ends[span])
+    path: dict[int, int] = {}
+    while span >= 0 and span not in path:
+        sender, start = int(cause[span]), int(starts[span])
+        if sender >= 0 and sender not in path and ends[sender] > start:
+            earlier, since = sender, int(ends[sender])
+        else:
+            earlier, since = int(previous[span]), start
+            # A phase starts when the one before has ended, on whichever track.
+            if phased and (earlier < 0 or ends[earlier] < start):
+                over = members[(spans["rank"][members] == spans["rank"][span]) & (ends[members] < start)]
+                earlier = int(over[ends[over].argmax()]) if len(over) else earlier
+        path[span] = max(0, until - since)
+        span, until = earlier, min(until, since)
+    return list(path.items())[::-1]
+
+
+def _legs(spans: Spans, path: list[tuple[int, int]]) -> list[Leg]:
+    sliced = is_sliced(spans)
+    legs = []
+    timed = ((spans[span], time) for span, time in path if time)
+    for (rank, block, part), group in groupby(timed, lambda step: step[0][["rank", "block", "slice"]].item()):
+        steps = list(group)
+        names = [span["name"].decode(errors="replace") for span, _ in steps]
+        legs.append(Leg(rank, track_name(block, part, sliced), names, sum(time for _, time in steps) / 1000))
+    return legs
+
+
+def _straggler(trace: Trace, spans: Spans) -> tuple[int, float] | None:
+    """The rank whose own work, and late start, kept the others waiting in one launch, and by how much."""
+    ranks = np.unique(spans["rank"]).tolist()
+    if len(ranks) < 2:
+        return None
+    tracks, track_of_span = tracks_of(spans)
+    busy = np.bincount(track_of_span, spans["end"] - spans["start"] - spans["waited"])
+    waited = np.bincount(track_of_span, spans["waited"])
+    work, waiting = {}, {}
+    for rank in ranks:
+        own = tracks["rank"] == rank
+        # Blocks that take turns on one processor start late through no fault of their rank's.
+        late = spans["start"][spans["rank"] == rank].min() - spans["start"].min() if trace.concurrent else 0
+        work[rank] = float(busy[own].max()) + max(0, int(late) - 2 * (trace.clock_error_ns or 0))
+        waiting[rank] = float(waited[own].max())
+    slowest = max(ranks, key=work.__getitem__)
+    usual = float(np.median([work[rank] for rank in ranks if rank != slowest]))
+    lag = work[slowest] - usual
+    of_launch, of_work = _LEAST_SHARES[trace.concurrent]
+    least = max(_LEAST_LAG_NS, of_launch * _duration(spans), of_work * usual)
+    felt = max(waiting[rank] for rank in ranks if rank != slowest) > lag / 2
+    return (slowest, lag) if lag > least and felt else None

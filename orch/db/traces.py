@@ -1,0 +1,57 @@
+"""Stores traces compactly: by column, with times as differences, compressed."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import sqlalchemy as sa
+
+from orch.db.database import Database
+from orch.db.tables import traces
+from orch.errors import UsageError
+from orch.records import HostSpan, Run
+from orch.sizes import format_size
+from orch.traces import SPAN, Trace
+
+_GROWING = ("start", "end", "id")
+
+
+def trace_row(trace: Trace, host_spans: Sequence[HostSpan]) -> dict[str, Any]:
+    columns: dict[str, Any] = {name: trace.spans[name] for name in SPAN.names or ()}
+    columns |= {name: np.diff(columns[name], prepend=0) for name in _GROWING}
+    np.savez_compressed(arrays := io.BytesIO(), links=trace.links, **columns)
+    return {
+        "size_bytes": trace.size_bytes,
+        "clock_error_ns": trace.clock_error_ns,
+        "dropped": trace.dropped,
+        "concurrent": trace.concurrent,
+        "arrays": arrays.getvalue(),
+        "host_spans": msgspec.to_builtins(host_spans),
+    }
+
+
+def traced_sizes(database: Database, run: Run, size: int | None) -> list[int]:
+    """All of the run's, or the one that was asked for. Never none."""
+    query = sa.select(traces.c.size_bytes).where(traces.c.run_id == run.id).order_by(traces.c.size_bytes)
+    with database.transaction() as connection:
+        sizes = list(connection.scalars(query))
+    if not sizes and not run.settings.trace:
+        raise UsageError(f"Run {run.id} was not traced. Submit its plan again with --trace.")
+    if not sizes:
+        raise UsageError(f"Run {run.id} has no trace, since it finished no size. 'orch show {run.id}' says why.")
+    if size is not None and size not in sizes:
+        raise UsageError(f"Run {run.id} has no trace at that size. Use one of {', '.join(map(format_size, sizes))}.")
+    return sizes if size is None else [size]
+
+
+def load_trace(database: Database, run_id: int, size: int) -> tuple[Trace, list[HostSpan]]:
+    with database.transaction() as connection:
+        row = connection.execute(traces.select().where(traces.c.run_id == run_id, traces.c.size_bytes == size)).one()
+    with np.load(io.BytesIO(row.arrays)) as arrays:
+        spans = np.empty(len(arrays["rank"]), SPAN)
+        for name in SPAN.names or ():
+            spans[name] = arrays[name].cumsum() if name in _GROWING else arrays[name]
+        trace = Trace(size, spans, arrays["links"], row.clock_error_ns, row.dropped, row.concurrent)
+    return trace, msgspec.convert(row.host_spans, list[HostSpan])
