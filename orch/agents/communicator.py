@@ -56,7 +56,7 @@ class Communicator:
 
         self.rank, self.world_size = rank, world_size
         self._member = Membership(rank, world_size, unique_id, device, timeout, node or _this_node())
-        self._session = self._member.session
+        self._calls = self._member.calls
         versions = all_gather(self._member.transport, installed_versions())
         if conflicts := version_conflicts({f"rank {peer}": theirs for peer, theirs in enumerate(versions)}):
             self._member.leave()
@@ -79,7 +79,7 @@ class Communicator:
             self._closed = True
             try:
                 with self._member.group.device:
-                    self._session.close()
+                    self._calls.close()
             finally:
                 self._member.leave()
 
@@ -127,11 +127,11 @@ class Communicator:
         recv, target = (send, source) if recv is None else (recv, on_device(recv, "recv"))
         call, handle = (name, how, source, target), stream_handle(stream, send, source.device)
         with self._member.group.device:
-            if not self._session.repeat(call, handle):
+            if not self._calls.repeat(call, handle):
                 self._check_buffers(collective_of(what) if isinstance(what, Plan) else what, source, target)
                 if source.nbytes:
-                    self._session.prepare(call, *self._choose(what, how, source, target), [source], [target])
-                    self._session.repeat(call, handle)
+                    self._calls.prepare(call, *self._choose(what, how, source, target), [source], [target])
+                    self._calls.repeat(call, handle)
         return recv
 
     def _choose(

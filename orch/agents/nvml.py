@@ -28,7 +28,7 @@ _READINGS: dict[str, Callable[[Any], int]] = {
 
 
 @contextmanager
-def _session() -> Iterator[None]:
+def _opened() -> Iterator[None]:
     pynvml.nvmlInit()
     try:
         yield
@@ -38,7 +38,7 @@ def _session() -> Iterator[None]:
 
 def visible_gpu_count() -> int:
     try:
-        with _session():
+        with _opened():
             present: int = pynvml.nvmlDeviceGetCount()
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return 0
@@ -58,13 +58,13 @@ def visible_gpu_count() -> int:
 
 
 def driver_cuda_major() -> int:
-    with _session():
+    with _opened():
         return int(pynvml.nvmlSystemGetCudaDriverVersion()) // 1000
 
 
 def describe_gpu(pci_bus_id: str) -> Gpu:
     """CUDA and NVML number devices differently, so a GPU is found by its bus id."""
-    with _session():
+    with _opened():
         handle = pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
         try:
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
@@ -89,7 +89,7 @@ class Sampler:
         self._thread.start()
 
     def _watch(self) -> None:
-        with _session():
+        with _opened():
             gpu = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
             self._samples.append(_sample(gpu))
             while not self._stopping.wait(_SAMPLE_SECONDS):

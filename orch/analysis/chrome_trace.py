@@ -1,9 +1,11 @@
 """Writes traces as Chrome trace JSON, which Perfetto opens: a process for each rank, and a track for each block."""
 
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from orch.records import HostSpan
 from orch.traces import Trace, is_sliced, track_name, tracks_of
@@ -12,72 +14,112 @@ _PIECE = 20_000  # events are written in pieces, so that memory does not grow wi
 _HOST_TRACK = 0
 
 
+class _Details(msgspec.Struct, omit_defaults=True, gc=False):
+    op: int
+    launch: int
+    size_bytes: int
+    bytes: int
+    correlation_id: int
+    gbps: float = msgspec.field(default=0.0, name="GB/s")
+    peer: int = -1
+    peers: int = 0
+    inner_op: int = -1
+    round: int = -1
+
+
+class _Span(msgspec.Struct, tag_field="ph", tag="X", gc=False):
+    name: str
+    pid: int
+    tid: int
+    ts: float
+    dur: float
+    args: _Details | dict[str, int]
+    cat: str = "op"
+
+
+class _ArrowEnd(msgspec.Struct, gc=False):
+    ph: str
+    id: int
+    pid: int
+    tid: int
+    ts: float
+    bp: str = "e"
+    cat: str = "order"
+    name: str = "ends the wait"
+
+
 def chrome_trace(traces: Iterable[tuple[Trace, list[HostSpan]]], title: str) -> Iterator[bytes]:
-    yield f'{{"displayTimeUnit":"ns","otherData":{json.dumps({"run": title})},"traceEvents":[\n'.encode()
+    yield b'{"displayTimeUnit":"ns","otherData":' + msgspec.json.encode({"run": title}) + b',"traceEvents":['
+    for position, events in enumerate(filter(None, _pieces(traces))):
+        yield (b"," if position else b"") + msgspec.json.encode(events)[1:-1]
+    yield b"]}\n"
+
+
+def _pieces(traces: Iterable[tuple[Trace, list[HostSpan]]]) -> Iterator[Sequence[object]]:
     tracks: dict[tuple[int, int, int], int] = {}
-    ranks: set[int] = set()
-    origin, flows, sliced = None, 0, False
+    origin, arrows, sliced = None, 0, False
     for trace, host_spans in traces:
-        spans = trace.spans
         if origin is None:
-            origin = min([*(each.start_ns for each in host_spans), int(spans["start"].min(initial=2**62))])
-        places, place_of_span = tracks_of(spans)
+            origin = min([*(each.start_ns for each in host_spans), int(trace.spans["start"].min(initial=2**62))])
+        places, place_of_span = tracks_of(trace.spans)
         numbers = [tracks.setdefault(place, len(tracks) + 1) for place in places.tolist()]
         track_of_span = np.array(numbers, np.int64)[place_of_span]
-        sliced |= is_sliced(spans)
-        ranks |= {*places["rank"].tolist(), *(each.rank or 0 for each in host_spans)}
-        yield "".join(_host_event(each, origin) for each in host_spans).encode()
-        for first in range(0, len(spans), _PIECE):
-            piece = slice(first, first + _PIECE)
-            yield "".join(_span_events(trace, piece, track_of_span[piece].tolist(), origin)).encode()
+        sliced |= is_sliced(trace.spans)
+        yield [_host_span(each, origin) for each in host_spans]
+        for first in range(0, len(trace.spans), _PIECE):
+            yield _op_spans(trace, slice(first, first + _PIECE), track_of_span, origin)
         for first in range(0, len(trace.links), _PIECE):
-            links = trace.links[first : first + _PIECE]
-            # An arrow is bound to the spans around its ends, so it ends just inside the wait.
-            arrivals = np.maximum(spans["end"][links[:, 1]] - 1, spans["start"][links[:, 1]])
-            for phase, ends, times in (("s", links[:, 0], spans["start"][links[:, 0]]), ("f", links[:, 1], arrivals)):
-                rows = zip(
-                    spans["rank"][ends].tolist(), track_of_span[ends].tolist(), (times - origin).tolist(), strict=True
-                )
-                yield "".join(
-                    f'{{"ph":"{phase}","bp":"e","cat":"order","name":"ends the wait","id":{number},'
-                    f'"pid":{rank},"tid":{track},"ts":{time / 1000:.3f}}},\n'
-                    for number, (rank, track, time) in enumerate(rows, flows)
-                ).encode()
-            flows += len(links)
-    names = [_label("process_name", rank, _HOST_TRACK, f"rank {rank}") for rank in sorted(ranks)]
-    names += (_label("thread_name", rank, _HOST_TRACK, "host") for rank in sorted(ranks))
-    names += (
+            yield _arrows(trace, slice(first, first + _PIECE), track_of_span, origin, arrows + first)
+        arrows += len(trace.links)
+    for rank in sorted({rank for rank, _, _ in tracks}):
+        yield [
+            _label("process_name", rank, _HOST_TRACK, f"rank {rank}"),
+            _label("thread_name", rank, _HOST_TRACK, "host"),
+        ]
+    yield [
         _label("thread_name", rank, track, track_name(block, part, sliced))
         for (rank, block, part), track in tracks.items()
-    )
-    yield (",\n".join(names) + "\n]}\n").encode()
+    ]
 
 
-def _label(kind: str, rank: int, track: int, name: str) -> str:
-    return json.dumps({"ph": "M", "name": kind, "pid": rank, "tid": track, "args": {"name": name}})
+def _label(kind: str, rank: int, track: int, name: str) -> dict[str, Any]:
+    return {"ph": "M", "name": kind, "pid": rank, "tid": track, "args": {"name": name}}
 
 
-def _host_event(span: HostSpan, origin: int) -> str:
-    times = {"ts": (span.start_ns - origin) / 1000, "dur": (span.end_ns - span.start_ns) / 1000}
-    event = {"ph": "X", "cat": "host", "name": span.name, "pid": span.rank or 0, "tid": _HOST_TRACK, **times}
-    return json.dumps(event | {"args": {"correlation_id": span.correlation_id}}) + ",\n"
+def _host_span(span: HostSpan, origin: int) -> _Span:
+    start, length = (span.start_ns - origin) / 1000, (span.end_ns - span.start_ns) / 1000
+    return _Span(span.name, span.rank or 0, _HOST_TRACK, start, length, {"correlation_id": span.correlation_id}, "host")
 
 
-def _span_events(trace: Trace, piece: slice, tracks: list[int], origin: int) -> Iterator[str]:
+def _op_spans(trace: Trace, piece: slice, track_of_span: NDArray[np.int64], origin: int) -> list[_Span]:
     spans = trace.spans[piece]
-    quoted = {name: json.dumps(name.decode(errors="replace")) for name in set(spans["name"].tolist())}
-    for row, track in zip(spans.tolist(), tracks, strict=True):
-        name, launch, rank, _, _, op, inner, turn, peer, peers, size, start, end, _, number = row
-        details = (
-            f'"op":{op},"launch":{launch},"size_bytes":{trace.size_bytes},"bytes":{size},"correlation_id":{number}'
-        )
-        if size and end > start:
-            details += f',"GB/s":{size / (end - start):.4g}'
-        if peers:
-            details += f',"peer":{peer},"peers":{peers}'
-        if inner >= 0:
-            details += f',"inner_op":{inner},"round":{turn}'
-        yield (
-            f'{{"ph":"X","cat":"op","name":{quoted[name]},"pid":{rank},"tid":{track},'
-            f'"ts":{(start - origin) / 1000:.3f},"dur":{(end - start) / 1000:.3f},"args":{{{details}}}}},\n'
-        )
+    lengths = spans["end"] - spans["start"]
+    rates = np.where(lengths > 0, spans["bytes"] / np.maximum(lengths, 1), 0).round(6)
+    details = (
+        *(spans["op"], spans["launch"], np.full(len(spans), trace.size_bytes), spans["bytes"], spans["id"]),
+        *(rates, spans["peer"], spans["peers"], spans["inner"], spans["round"]),
+    )
+    columns = (
+        spans["name"].astype(str),
+        spans["rank"],
+        track_of_span[piece],
+        (spans["start"] - origin) / 1000,
+        lengths / 1000,
+    )
+    return list(
+        map(_Span, *(column.tolist() for column in columns), map(_Details, *(each.tolist() for each in details)))
+    )
+
+
+def _arrows(
+    trace: Trace, piece: slice, track_of_span: NDArray[np.int64], origin: int, first_id: int
+) -> list[_ArrowEnd]:
+    spans, (senders, receivers) = trace.spans, trace.links[piece].T
+    # An arrow is bound to the spans around its ends, so it ends just inside the wait.
+    arrivals = np.maximum(spans["end"][receivers] - 1, spans["start"][receivers])
+    return [
+        _ArrowEnd(phase, number, *place)
+        for phase, ends, times in (("s", senders, spans["start"][senders]), ("f", receivers, arrivals))
+        for columns in [(spans["rank"][ends], track_of_span[ends], (times - origin) / 1000)]
+        for number, place in enumerate(zip(*(column.tolist() for column in columns), strict=True), first_id)
+    ]

@@ -8,7 +8,7 @@ from orch.analysis.plan_summary import describe_op
 from orch.errors import PlanError
 from orch.plans.checker.trace import Event, OverBudgetError, Step, Trace
 from orch.plans.checker.verdict import GENERIC_CHUNK_BYTES
-from orch.plans.ir import Barrier, Counter, Flush, Nop, Plan, Post, SimpleOp, Transfer
+from orch.plans.ir import Barrier, Counter, Flush, Plan, Post, SimpleOp, Transfer
 from orch.plans.layout import UNIT, ceil_div, round_up
 from orch.words import printable
 
@@ -89,7 +89,7 @@ def _arrange(trace: Trace) -> tuple[list[_Box], list[tuple[_Box, _Box]]]:
     free = [0] * len(trace.plan.blocks)
     posts: dict[Counter, list[_Box]] = defaultdict(list)
     box_of: dict[Event, _Box] = {}
-    for step in (step for step in trace.steps if not isinstance(step.op, Nop)):
+    for step in trace.steps:
         causes = {box_of[writer] for event in step.events for writer in event.packet_writers}
         arrivals = []
         for counter, count in step.takes:

@@ -46,8 +46,11 @@ def draw_timeline(trace: Trace, title: str, file_format: str) -> bytes:
         else:
             colour, moving = _DATA_COLOURS[moving % len(_DATA_COLOURS)], moving + 1
         bars(chosen, working, ends, 0.42, facecolors=colour, label=name.decode(errors="replace"))
-    critical = np.isin(members, [span for span, time in critical_path(trace, members) if time])
-    bars(critical & drawn, starts, ends, 0.08, facecolors="#cb181d", label="on the critical path")
+    on_path = np.zeros(len(trace.spans))
+    for span, nanoseconds in critical_path(trace, members):
+        on_path[span] = nanoseconds / 1000
+    critical = on_path[members]
+    bars(drawn & (critical > 0), ends - critical, ends, 0.08, facecolors="#cb181d", label="on the critical path")
 
     ranks, first_rows = np.unique(tracks["rank"], return_index=True)
     for row in first_rows[1:]:

@@ -63,7 +63,8 @@ def trace(
     elif kind in ("json", ""):
         from orch.analysis.chrome_trace import chrome_trace
 
-        write_file(output, chrome_trace((load_trace(database, found.id, each) for each in sizes), _title(found)))
+        in_order_run = [result.size_bytes for result in found.results if result.size_bytes in sizes] or sizes
+        write_file(output, chrome_trace((load_trace(database, found.id, each) for each in in_order_run), _title(found)))
     else:
         raise UsageError(f"{output}: a trace cannot be written as .{kind}. End the name in .json, .png or .svg.")
     if not options.quiet:

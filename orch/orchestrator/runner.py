@@ -80,6 +80,8 @@ def execute_run(
     try:
         with events.span("run", "run", run_id=writer.run_id):
             watcher.placed(plan, placement.summary(), sizes)
+            if not sizes:
+                _logger.warning("warning: none of the sizes can run with this plan, so nothing is measured.")
             cluster.connect(settings.backend != "cpu")
             with agent_group(placement, settings.timeout, with_nccl, profile) as group:
                 program = lower(plan, group.topology, checked)

@@ -108,6 +108,9 @@ class Node:
         return value
 
     def number(self, key: str, default: int | None = None, *, least: int = 0, most: int = MAX_COUNT) -> int:
+        value = self.members.get(key)
+        if type(value) is int and least <= value <= most:
+            return value
         return self._whole(key, self._get(key, default), least, most)
 
     def numbers(self, key: str, *, most: int = MAX_COUNT) -> list[int]:
@@ -126,10 +129,9 @@ class Node:
         return value
 
     def choice(self, key: str, choices: Collection[str], default: str | None = None, *, what: str = "") -> str:
-        value = self.text(key, default)
-        if value in choices:
+        if type(value := self.members.get(key)) is str and value in choices:
             return value
-        value = value.strip().lower()
+        value = self.text(key, default).strip().lower()
         if value not in choices:
             near = difflib.get_close_matches(value[:64], choices, 1)
             advice = f"Did you mean '{near[0]}'?" if near else f"Use one of {', '.join(choices)}."

@@ -224,6 +224,10 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
         return tuple(op for block in self.blocks for op in block.ops if isinstance(op, Pipeline))
 
     @cached_property
+    def stores_to_input(self) -> bool:
+        return any(to.buffer is Buffer.INPUT for op in self.transfers for move in op.moves for to in move.destinations)
+
+    @cached_property
     def reductions(self) -> frozenset[str]:
         return frozenset(op.reduction for op in self.transfers if any(len(m.sources) > 1 for m in op.moves))
 

@@ -43,6 +43,7 @@ _LINK_TYPES = ("memory", "port")
 _CHANNEL_TYPES = (*_LINK_TYPES, "switch")
 _CONTROL_OPS = ("nop", "barrier", "signal", "wait", "rlxsignal", "rlxwait", "flush", "sem_release", "sem_acquire")
 _OPS = dict.fromkeys((*_CONTROL_OPS, *FORMS, "pipeline"))
+_PLAIN_NOP = {"name": "nop"}
 _REACH_KEYS = {"local": "type", "remote": "buffer_id", "group": "switch_channel_id"}
 
 
@@ -118,8 +119,12 @@ class _BlockReader:
 
     def read(self) -> Block:
         ops: list[Op] = []
-        for position, node in enumerate(self._block.children("ops", "op")):
+        for position, item in enumerate(self._block.items("ops")):
             site = Site(self._rank.rank, self._position, position)
+            if item == _PLAIN_NOP:  # half of a real plan's ops
+                ops.append(Nop(site, "nop"))
+                continue
+            node = Node(item, f"{self._block.place}, op {position}")
             name = node.choice("name", _OPS, what="op")
             ops.append(self._pipeline(node, site) if name == "pipeline" else self._op(node, site, name))
         return Block(self._rank.rank, tuple(ops))

@@ -82,7 +82,7 @@ def with_a_saved_tuning(comm, cupy, path):
     inputs = inputs_for("allreduce", 5000)
     with orch.dispatch(tuning=path):
         np.testing.assert_array_equal(comm.allreduce(cupy.asarray(inputs[comm.rank])).get(), sum(inputs))
-    assert any(digest == orch.new_plan("allreduce", 2, "ring").digest for digest, *_ in comm._session._programs)
+    assert any(digest == orch.new_plan("allreduce", 2, "ring").digest for digest, *_ in comm._calls._programs)
 
 
 def worker(rank, unique_id, islands, tuning):

@@ -4,10 +4,10 @@ from contextlib import suppress
 
 import cupy
 
+from orch.agents.cuda.calls import PreparedCalls
 from orch.agents.cuda.group import CudaGroup
 from orch.agents.cuda.launching import explained_cuda_errors
 from orch.agents.cuda.nccl_transport import NcclTransport, within
-from orch.agents.cuda.session import Session
 
 _SHUTDOWN_SECONDS = 5
 
@@ -19,7 +19,7 @@ class Membership:
         with explained_cuda_errors(), cupy.cuda.Device(device):
             self.transport = NcclTransport(rank, size, unique_id, deadline_s)
             self.group = CudaGroup(self.transport, node, self.transport.nccl)
-        self.session = Session(self.group, deadline_s)
+        self.calls = PreparedCalls(self.group, deadline_s)
 
     def leave(self) -> None:
         """NCCL's shutdown waits for the caller's graphs to be freed. It is then left to finish by itself."""

@@ -4,16 +4,18 @@ from typing import Any
 
 import cupy
 
+from orch.agents.cuda.calls import PreparedCalls
 from orch.agents.cuda.group import CudaGroup
 from orch.agents.cuda.launching import relaxed_capture
-from orch.agents.cuda.session import Session
 from orch.agents.tensors import is_torch, on_device, stream_handle
 from orch.agents.transport import Alone
 from orch.plans.ir import Plan
 from orch.records import Geometry
 
 _DEADLINE_SECONDS = 30
-_sessions: dict[tuple[int, int], Session] = {}  # by device and stream, since a workspace serves one launch at a time
+_prepared: dict[
+    tuple[int, int], PreparedCalls
+] = {}  # by device and stream, since a workspace serves one launch at a time
 
 
 def execute_on_device(
@@ -27,11 +29,11 @@ def execute_on_device(
             return outputs
         recvs = [on_device(array, "outputs") for array in outputs]
         handle = stream_handle(stream, inputs[0], device)
-        if (device, handle) not in _sessions:
+        if (device, handle) not in _prepared:
             with relaxed_capture():
-                _sessions[device, handle] = Session(CudaGroup(Alone(), ""), _DEADLINE_SECONDS)
-        session, call = _sessions[device, handle], (plan.digest, geometry, *sends, *recvs)
-        if not session.repeat(call, handle):
-            session.prepare(call, plan, geometry, sends, recvs)
-            session.repeat(call, handle)
+                _prepared[device, handle] = PreparedCalls(CudaGroup(Alone(), ""), _DEADLINE_SECONDS)
+        calls, call = _prepared[device, handle], (plan.digest, geometry, *sends, *recvs)
+        if not calls.repeat(call, handle):
+            calls.prepare(call, plan, geometry, sends, recvs)
+            calls.repeat(call, handle)
     return outputs

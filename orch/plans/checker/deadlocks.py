@@ -1,11 +1,12 @@
 """Explains why blocks are stuck, and finds counters that drift from one launch to the next."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from functools import partial
 
 from orch.plans.checker.findings import Findings
 from orch.plans.checker.trace import Stuck, Trace
-from orch.plans.ir import Barrier, Buffer, Counter, Operand, Post, SimpleOp, Transfer
+from orch.plans.ir import Barrier, Counter, Operand, Post, SimpleOp, Transfer
 from orch.plans.layout import rounds
 from orch.plans.waits import describe_wait
 from orch.words import counted
@@ -17,9 +18,10 @@ def report_deadlocks(trace: Trace, findings: Findings) -> None:
     """Reports the causes. A block that only waits behind a cause is left out."""
     suppliers: dict[Counter | Operand, list[tuple[int, SimpleOp]]] = defaultdict(list)
     awaited = {stuck.waiting.awaited for stuck in trace.stuck}
+    awaited_packets = sorted(subject for subject in awaited if isinstance(subject, Operand))
     for position, stuck in enumerate(trace.stuck):
         for op in stuck.remaining[isinstance(stuck.waiting.op, Barrier) :]:
-            for supplied in _supplies(op):
+            for supplied in _supplies(op, awaited_packets):
                 if supplied in awaited:
                     suppliers[supplied].append((position, op))
 
@@ -51,21 +53,19 @@ def report_deadlocks(trace: Trace, findings: Findings) -> None:
                 findings.add("deadlock", likeness, stuck.waiting.op.site, partial(_cycle, trace, cycle, start))
 
 
-def _supplies(op: SimpleOp) -> list[Counter | Operand]:
+def _supplies(op: SimpleOp, awaited_packets: list[Operand]) -> list[Counter | Operand]:
     if isinstance(op, Post):
         return list(op.counters)
     if isinstance(op, Barrier):
         return [op.counter]
     if not isinstance(op, Transfer):
         return []
-    packets = [
-        destination._replace(chunk=destination.chunk + offset)
-        for move in op.moves
-        for destination in move.destinations
-        if destination.buffer is Buffer.PACKETS
-        for offset in range(move.chunks)
-    ]
-    return [*op.signals, *packets]
+    supplies: list[Counter | Operand] = [*op.signals]
+    for move in op.moves:
+        for first in move.destinations:
+            end = first._replace(chunk=first.chunk + move.chunks)
+            supplies += awaited_packets[bisect_left(awaited_packets, first) : bisect_left(awaited_packets, end)]
+    return supplies
 
 
 def _at_size(trace: Trace) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from orch.plans.catalog import PACKET_OPS
 from orch.plans.checker.memory import Memory, Need
 from orch.plans.checker.trace import Event, OverBudgetError, Step, Trace
-from orch.plans.ir import Barrier, Buffer, Counter, Flush, Nop, Transfer
+from orch.plans.ir import Barrier, Buffer, Counter, Flush, Transfer
 
 _MOST_BITS_KEPT = 6 * 10**9
 _MOST_BITS_MERGED = 10**11
@@ -85,10 +85,7 @@ class Ordering:
         blocks = [_Block(1 << trace.starts[block.rank].number) for block in trace.plan.blocks]
         for step in trace.steps:
             block, op = blocks[step.block], step.op
-            if type(op) is Nop:
-                block.synchronise()
-                continue
-            if self._rules.implicit_barriers or type(op) is Barrier:
+            if self._rules.implicit_barriers or step.after_nop or type(op) is Barrier:
                 block.synchronise()
             if step.marker:
                 yield step.marker, block.shared

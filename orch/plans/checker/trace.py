@@ -55,13 +55,14 @@ class Event:
 
 @dataclass(slots=True, eq=False)
 class Step:
-    """One op of one block. A barrier is two: its arrival and its departure."""
+    """One op of one block. A barrier is two, its arrival and its departure, and a `nop` is none."""
 
     block: int
     op: SimpleOp
     events: list[Event] = field(default_factory=list)
     takes: tuple[tuple[Counter, int], ...] = ()  # each counter, and the count that was waited for
     posts: tuple[Counter, ...] = ()
+    after_nop: bool = False
     marker: Event | None = None  # stands for the step itself, where its order matters
 
 
@@ -90,6 +91,7 @@ class Trace:
         self._accesses = 0
         self._first_packet_writer: dict[Cell, Event] = {}
         self._positions = [0] * len(plan.blocks)
+        self._after_nop = [False] * len(plan.blocks)
         self._waits: dict[int, tuple[Waiting, int]] = {}
         self._scheduler = Scheduler()
         self._scheduler.run(map(self._walk, range(len(plan.blocks))))
@@ -130,8 +132,10 @@ class Trace:
 
     def _walk(self, block: int) -> Task:
         for op, window in self._programs[block]:
-            if isinstance(op, Nop | Flush):
-                self.steps.append(Step(block, op))
+            if type(op) is Nop:
+                self._after_nop[block] = True
+            elif isinstance(op, Flush):
+                self._add(Step(block, op))
             elif isinstance(op, Transfer):
                 yield from self._transfer(block, op, window)
             elif isinstance(op, Post):
@@ -144,12 +148,16 @@ class Trace:
                 yield from self._take(block, op, ((op.counter, everyone),))
             self._positions[block] += 1
 
+    def _add(self, step: Step) -> None:
+        step.after_nop, self._after_nop[step.block] = self._after_nop[step.block], False
+        self.steps.append(step)
+
     def _draw(self, counter: Counter) -> int:
         self.taken[counter] += 1
         return self.taken[counter]
 
     def _post(self, step: Step) -> None:
-        self.steps.append(step)
+        self._add(step)
         for counter in step.posts:
             self.posted[counter] += 1
             self._scheduler.wake(counter)
@@ -162,7 +170,7 @@ class Trace:
         for counter, count in takes:
             while self.plan.initial_count(counter) + self.posted[counter] < count:
                 yield self._wait(block, Waiting(op, counter), count)
-        self.steps.append(Step(block, op, takes=takes))
+        self._add(Step(block, op, takes=takes))
 
     def _transfer(self, block: int, op: Transfer, window: Window) -> Task:
         events = [event for position in range(len(op.moves)) for event in self._events(op, position, window)]

@@ -119,7 +119,7 @@ def _longest_list(plan: Plan, op: Transfer) -> int:
 
 def _differences(plan: Plan, size: int | None) -> Iterator[tuple[Site | int, str]]:
     half_chunks: dict[tuple[int, Buffer], list[tuple[int, int]]] = defaultdict(list)
-    for op in (op for block in plan.blocks for op in simple_ops(block.ops)):
+    for op in (op for block in plan.blocks for op in simple_ops(block.ops) if op.name != "nop"):
         if difference := _op_difference(plan, op):
             yield op.site, difference
     for move in (move for op in plan.transfers for move in op.moves):

@@ -28,6 +28,7 @@ class Checked(NamedTuple):
     safeguards: Safeguards
 
 
+@collector_paused()
 def check(plan: PlanLike, size: int | str | None = None) -> Report:
     """Looks for deadlocks, races, wrong results and accesses out of range, at `size` or at any."""
     return examine(as_plan(plan), None if size is None else parse_size(size)).report

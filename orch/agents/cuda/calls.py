@@ -36,7 +36,7 @@ class _Room:
     private: dict[tuple[int, Buffer], int] = field(default_factory=dict)
 
 
-class Session:
+class PreparedCalls:
     def __init__(self, group: CudaGroup, deadline_s: float) -> None:
         self._group, self._deadline_s = group, deadline_s
         self._programs: dict[object, tuple[CompiledProgram, list[_Room]]] = {}
@@ -135,8 +135,7 @@ def _usable_directly(plan: Plan, layout: Layout, rank: int, buffer: Buffer, send
     if len(held_buffers(plan)) == 2:
         if buffer is Buffer.OUTPUT:
             return recv.address
-        stores = (to for op in plan.transfers for move in op.moves for to in move.destinations)
-        return send.address if apart and all(to.buffer is not Buffer.INPUT for to in stores) else None
+        return send.address if apart and not plan.stores_to_input else None
     outer, inner, inner_buffer = (send, recv, Buffer.OUTPUT) if buffer is Buffer.INPUT else (recv, send, Buffer.INPUT)
     if inner.address == outer.address + part_offset(plan, rank, inner_buffer)[1] * layout.part_bytes:
         return outer.address
