@@ -71,7 +71,8 @@ def test_show_gives_traffic_scratch_and_ops(saved):
 
 def test_a_hostile_name_stays_text_in_the_terminal_and_the_drawing(saved, tmp_path):
     name = "[bold]<script>&\x1b[2J"
-    done = cli("plan", "show", saved(reread(replace(DEADLOCK, name=name))), "-o", tmp_path / "plan.svg")
+    path = saved(reread(replace(DEADLOCK, name=f"{name}é")))
+    done = cli("plan", "show", path, "-o", tmp_path / "plan.svg", PYTHONIOENCODING="ascii")
     assert "[bold]<script>&\\x1b[2J" in done.stdout
     texts = [element.text for element in ElementTree.parse(tmp_path / "plan.svg").iter() if element.text]
     assert texts[0].startswith("[bold]<script>&")

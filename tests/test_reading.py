@@ -1,5 +1,6 @@
 import codecs
 import copy
+import hashlib
 import json
 import subprocess
 import sys
@@ -158,8 +159,13 @@ def test_a_plan_saved_another_way_is_the_same_plan(resave):
 
 
 def test_letter_case_and_extra_keys_change_nothing():
-    plan = parse_plan(json.dumps(shouting(json.loads(PUT.source))).encode(), "loud")
-    assert (plan.collective, plan.blocks, plan.specs) == (PUT.collective, PUT.blocks, PUT.specs)
+    loud = shouting(json.loads(PUT.source)) | {"NAME": PUT.name, "NUM_THREADS_PER_BLOCK": 1024.0}
+    assert parse_plan(json.dumps(loud).encode(), "loud").digest == PUT.digest
+
+
+def test_digests_stay_as_stored_results_know_them():
+    digests = "".join(plan.digest for plan in FAMILIES.values())
+    assert hashlib.sha256(digests.encode()).hexdigest()[:16] == "2ad5372c46acbf83"
 
 
 @pytest.mark.parametrize(

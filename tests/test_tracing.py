@@ -6,14 +6,17 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import orch
 from orch.analysis.explanation import explain
+from orch.cli.run_view import gpu_warnings
 from orch.db.database import Database
 from orch.db.traces import load_trace
 from orch.orchestrator.trace_assembly import assemble
 from orch.plans import stamping
 from orch.plans.program import Topology
+from orch.records import Telemetry
 from tests.conftest import cli, cli_json
 from tests.samples import DEADLOCK, FAMILIES
 from tests.tracing import agent_traces, assert_causal, assert_one_span_for_each_op, delayed, trace_of
@@ -135,3 +138,21 @@ def test_a_real_dump_imports_as_its_640_spans(tmp_path):
     assert "No rank holds the others up" in cli("explain", "last").stdout
     assert ElementTree.parse(tmp_path / "trace.svg").getroot().tag.endswith("svg")
     assert (tmp_path / "trace.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_throttling_and_ecc_errors_are_warned_of():
+    calm = Telemetry(
+        uuid="GPU-0",
+        samples=2,
+        lowest_sm_mhz=900,
+        highest_sm_mhz=1980,
+        peak_watts=700,
+        peak_celsius=88,
+        throttled_by=[],
+        ecc_errors=None,
+        most_processes=0,
+    )
+    run = orch.submit(DEADLOCK)
+    assert list(gpu_warnings(replace(run, telemetry=[calm]))) == []
+    hot, faulty = gpu_warnings(replace(run, telemetry=[replace(calm, throttled_by=["heat"], ecc_errors=2)]))
+    assert "throttled by heat" in hot and "2 ECC errors" in faulty

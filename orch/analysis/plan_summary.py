@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from orch.errors import UsageError
+from orch.plans.catalog import BUFFER_LETTERS
 from orch.plans.ir import (
     NO_SIZE_LIMIT,
     WHOLE,
@@ -19,7 +20,7 @@ from orch.plans.ir import (
 )
 from orch.plans.program import Phase, Program, Topology
 
-_LETTERS = {Buffer.INPUT: "i", Buffer.OUTPUT: "o", Buffer.SCRATCH: "s", Buffer.PACKETS: "s*"}
+_LETTERS = {buffer: letter for letter, buffer in BUFFER_LETTERS.items()} | {Buffer.PACKETS: "s*"}
 
 
 class PlanSummary(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,7 @@
 """The `orch` command."""
 
+import io
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -75,4 +77,6 @@ app.add_typer(import_app, name="import")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="orch")

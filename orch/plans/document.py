@@ -104,7 +104,8 @@ class Node:
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) is not int or not least <= value <= most:
-            raise self.error(f"'{key}' has {_show(value)}. Give a whole number from {least} to {most}.")
+            unquoted = ", without quotes" if isinstance(value, str) else ""
+            raise self.error(f"'{key}' has {_show(value)}. Give a whole number from {least} to {most}{unquoted}.")
         return value
 
     def number(self, key: str, default: int | None = None, *, least: int = 0, most: int = MAX_COUNT) -> int:

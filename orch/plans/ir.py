@@ -1,4 +1,7 @@
-"""The immutable form of a plan. Every table lookup of the file formats is already resolved."""
+"""The immutable form of a plan. Every table lookup of the file formats is already resolved.
+
+A plan's digest is a hash of these fields, and stored tunings are found by it. Changing them needs a migration.
+"""
 
 from collections.abc import Iterable, Iterator
 from enum import StrEnum

@@ -1,10 +1,10 @@
 """From a file to a `Plan`."""
 
 import hashlib
-import json
 import os
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from orch.plans.allocation import collector_paused
@@ -28,8 +28,7 @@ def as_plan(plan: PlanLike) -> Plan:
 
 @collector_paused()
 def parse_plan(data: bytes, origin: str) -> Plan:
-    document = parse_document(data, origin)
-    root = Node(document, f"{origin}:")
+    root = Node(parse_document(data, origin), f"{origin}:")
     ranks = len(root.items("gpus"))
     if not 1 <= ranks <= MAX_RANKS:
         raise root.error(f"'gpus' lists {ranks} ranks. A plan has from 1 up to the limit of {MAX_RANKS}.")
@@ -39,8 +38,9 @@ def parse_plan(data: bytes, origin: str) -> Plan:
     if "input_chunks" not in gpus[0] and "inputChunks" not in gpus[0]:
         raise gpus[0].error("it has neither 'input_chunks' (v2) nor 'inputChunks' (v1). Is this an MSCCL++ plan?")
     plan = (read_v2 if "input_chunks" in gpus[0] else read_v1)(root, gpus)
-    canonical = json.dumps(document, sort_keys=True, separators=(",", ":"))
-    return replace(plan, origin=origin, source=data, digest=hashlib.sha256(canonical.encode()).hexdigest())
+    # The digest is of the meaning, so that spelling and extra keys do not part a plan from its stored results.
+    digest = hashlib.sha256(msgspec.msgpack.encode(plan)).hexdigest()
+    return replace(plan, origin=origin, source=data, digest=digest)
 
 
 def _count_ops(gpus: list[Any]) -> int:

@@ -1,5 +1,6 @@
 """What the readers of both dialects share."""
 
+import unicodedata
 from collections import Counter as Tally
 from typing import Any
 
@@ -16,7 +17,7 @@ def read_header(root: Node) -> dict[str, Any]:
     """The top-level keys, as arguments of `Plan`."""
     # The two oldest v1 revisions misspell the key.
     key = "colletive" if "colletive" in root and "collective" not in root else "collective"
-    name = root.text("name").encode(errors="replace").decode().replace("\0", "?")
+    name = unicodedata.normalize("NFC", root.text("name").encode(errors="replace").decode()).replace("\0", "?")
     if len(name) > MAX_NAME_LENGTH:
         raise root.error(f"'name' is over {MAX_NAME_LENGTH} characters long. Shorten it.")
     min_size, max_size = (

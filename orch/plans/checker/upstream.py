@@ -118,14 +118,14 @@ def _longest_list(plan: Plan, op: Transfer) -> int:
 
 
 def _differences(plan: Plan, size: int | None) -> Iterator[tuple[Site | int, str]]:
-    half_chunks: dict[tuple[int, Buffer], list[tuple[int, int]]] = defaultdict(list)
+    half_chunks: dict[tuple[int, Buffer], set[tuple[int, int]]] = defaultdict(set)
     for op in (op for block in plan.blocks for op in simple_ops(block.ops) if op.name != "nop"):
         if difference := _op_difference(plan, op):
             yield op.site, difference
     for move in (move for op in plan.transfers for move in op.moves):
         for rank, buffer, chunk in move.operands:
             scale = 2 if buffer is Buffer.PACKETS else 1
-            half_chunks[rank, buffer].append((chunk * scale, (chunk + move.chunks) * scale))
+            half_chunks[rank, buffer].add((chunk * scale, (chunk + move.chunks) * scale))
     for rank, spec in enumerate(plan.specs):
         plain, packets = half_chunks[rank, Buffer.SCRATCH], half_chunks[rank, Buffer.PACKETS]
         if _overlap(plain, packets):
@@ -143,7 +143,7 @@ def _differences(plan: Plan, size: int | None) -> Iterator[tuple[Site | int, str
                 )
 
 
-def _overlap(plain: list[tuple[int, int]], packets: list[tuple[int, int]]) -> bool:
+def _overlap(plain: set[tuple[int, int]], packets: set[tuple[int, int]]) -> bool:
     reached = [0, 0]
     for start, end, side in sorted([(*span, 0) for span in plain] + [(*span, 1) for span in packets]):
         if start < reached[1 - side]:
