@@ -16,6 +16,7 @@ from orch.errors import UsageError
 _logger = logging.getLogger(__name__)
 DOMAINS = ("run", "compile", "launch", "transfer", "op")
 SIZE_DOMAIN = "size"  # for NVTX and traces. Callbacks do not get it
+HOST_DOMAINS = (SIZE_DOMAIN, "compile", "launch", "transfer")  # an agent's own work
 
 
 class Event(Struct, frozen=True, kw_only=True):

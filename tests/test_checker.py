@@ -93,7 +93,7 @@ def test_a_fault_on_every_rank_is_one_finding_that_shows_the_cycle():
         (plan_of("allreduce", "re i[0] + i[0] -> i[0]"), "wrong-result", "2 times input chunk 0 of rank 0"),
         (plan_of("allreduce", "nop"), "wrong-result", "should hold: input chunk 0 of ranks 0, 1"),
         (plan_of("allgather", f"{HELLO}; {PUT}; {GOODBYE}", *["barrier 0 2"] * 4), "unknown", "more than 2 blocks"),
-        (plan_of("allgather", "pipeline 16 1 (nop); pipeline 1073741824 1 (nop)"), "unknown", "too large to check"),
+        (plan_of("allgather", "pipeline 16 1 (); pipeline 1073741824 1 (nop)"), "unknown", "too large to check"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,7 +1,7 @@
 import pytest
 
 import orch
-from orch.agents.agent import version_conflicts
+from orch.agents.installation import version_conflicts
 from orch.orchestrator.placement import Node, place
 from orch.records import Settings
 

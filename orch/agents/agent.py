@@ -1,22 +1,18 @@
 """One member of a group: it hosts some ranks on one GPU, or on a node's processor."""
 
-import platform
 import socket
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from importlib import metadata, util
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import orch
 from orch import events
 from orch.agents import nvml
 from orch.agents.cpu_backend import CpuBackend
+from orch.agents.installation import installed_versions, require_cupy
 from orch.agents.measure import Measurement, measure
 from orch.agents.observers import Observers
 from orch.agents.tracing import read_stamps, typical
 from orch.agents.transport import Transport
-from orch.errors import ResourceError
 from orch.plans.layout import Layout
 from orch.plans.program import Program
 from orch.records import AgentInfo, Geometry, Settings, Telemetry
@@ -24,45 +20,6 @@ from orch.sizes import format_size
 
 if TYPE_CHECKING:
     from orch.agents.cuda.backend import CudaBackend
-
-_PACKAGES = {
-    "ray": ("ray",),
-    "numpy": ("numpy",),
-    "cupy": ("cupy", "cupy-cuda12x", "cupy-cuda13x"),
-    "nccl": ("nvidia-nccl-cu12", "nvidia-nccl-cu13"),
-}
-
-
-def require_cupy() -> None:
-    if util.find_spec("cupy"):
-        return
-    if not nvml.visible_gpu_count():
-        raise ResourceError(f"{socket.gethostname()} has no NVIDIA GPU, and this needs one.")
-    raise ResourceError(
-        f"{socket.gethostname()} has a GPU, but CuPy is not installed there. In orch's source folder, run "
-        f'pip install ".[cuda{min(13, nvml.driver_cuda_major())}]", or use --backend cpu.'
-    )
-
-
-def installed_versions() -> dict[str, str]:
-    """Read from package records, so that CUDA need not start."""
-    versions = {"orch": orch.__version__, "python": platform.python_version()}
-    for library, packages in _PACKAGES.items():
-        for package in packages:
-            with suppress(metadata.PackageNotFoundError):
-                versions[library] = metadata.version(package)
-    return versions
-
-
-def version_conflicts(machines: Mapping[str, Mapping[str, str]]) -> list[str]:
-    conflicts = []
-    for library in ("orch", "cupy", "nccl"):
-        having = {versions[library]: name for name, versions in machines.items() if library in versions}
-        if len(having) > 1:
-            conflicts.append(
-                f"{library} differs: " + ", ".join(f"{name} has {version}" for version, name in having.items())
-            )
-    return conflicts
 
 
 class Agent:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from orch.agents import dispatching
-from orch.agents.agent import installed_versions, require_cupy, version_conflicts
+from orch.agents.installation import installed_versions, require_cupy, version_conflicts
 from orch.agents.tensors import Tensor, on_device, output_elements, stream_handle
 from orch.agents.transport import all_gather
 from orch.dtypes import DATA_TYPES

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from orch.agents.agent import require_cupy
 from orch.agents.cpu_executor import CpuExecutor
+from orch.agents.installation import require_cupy
 from orch.agents.tensors import on_device, output_elements, sound_plan, type_name
 from orch.agents.transport import Alone
 from orch.dtypes import DATA_TYPES

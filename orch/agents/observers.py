@@ -29,8 +29,7 @@ class Observers:
             )
         self._kept: deque[events.Event] = deque()
         if keep_events:  # the driver has the run's own events, and makes those of ops from the trace
-            domains = events.SIZE_DOMAIN, "compile", "launch", "transfer"
-            self._subscriptions.append(events.Subscription(self._kept.append, domains))
+            self._subscriptions.append(events.Subscription(self._kept.append, events.HOST_DOMAINS))
         self._run = events.Span("run", "run")
         self._run.__enter__()
 

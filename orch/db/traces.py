@@ -50,6 +50,8 @@ def load_trace(database: Database, run_id: int, size: int) -> tuple[Trace, list[
     with database.transaction() as connection:
         row = connection.execute(traces.select().where(traces.c.run_id == run_id, traces.c.size_bytes == size)).one()
     with np.load(io.BytesIO(row.arrays)) as arrays:
+        if not len(arrays["rank"]):
+            raise UsageError(f"Run {run_id} has an empty trace, since its plan has no ops. Trace one that has.")
         spans = np.empty(len(arrays["rank"]), SPAN)
         for name in SPAN.names or ():
             spans[name] = arrays[name].cumsum() if name in _GROWING else arrays[name]

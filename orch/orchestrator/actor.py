@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import ray
 
-from orch.agents.agent import Agent, installed_versions
+from orch.agents.agent import Agent
+from orch.agents.installation import installed_versions
 from orch.errors import OrchError
 from orch.events import Event
 

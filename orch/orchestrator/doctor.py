@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
-from orch.agents.agent import require_cupy
+from orch.agents.installation import require_cupy
 from orch.db.database import Database
 from orch.errors import OrchError
 from orch.orchestrator.cluster import Cluster
@@ -44,7 +45,7 @@ def diagnose(db: str | os.PathLike[str] | None, address: str | None) -> Iterator
         for node in nodes:
             if node.gpus or node.cpus:
                 name = f"node {node.host} {node.id[:8]}".strip()
-                yield from _attempt(name, lambda node=node: _exercise([node], node.gpus))  # type: ignore[misc]
+                yield from _attempt(name, partial(_exercise, [node], node.gpus))
         gpu_nodes = [node for node in nodes if node.gpus]
         if len(peers := gpu_nodes or [node for node in nodes if node.cpus]) > 1:
             yield from _attempt("between nodes", lambda: _exercise(peers, min(1, gpus))[-1:])

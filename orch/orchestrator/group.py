@@ -17,7 +17,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orch import events
-from orch.agents.agent import installed_versions, version_conflicts
+from orch.agents.installation import installed_versions, version_conflicts
 from orch.agents.measure import Measurement
 from orch.errors import ResourceError
 from orch.orchestrator.actor import AgentActor, Location

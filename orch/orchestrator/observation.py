@@ -40,8 +40,7 @@ class Observation:
         keep_events = self._settings.trace or events.subscribed()
         self._group.call("begin_run", self._writer.run_id, first_ranks, self._settings, keep_events)
         if self._settings.trace:
-            domains = events.SIZE_DOMAIN, "compile", "launch", "transfer"
-            self._cleanup.enter_context(events.Subscription(self._note, domains))
+            self._cleanup.enter_context(events.Subscription(self._note, events.HOST_DOMAINS))
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:

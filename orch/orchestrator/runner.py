@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from orch import events
-from orch.agents.agent import require_cupy
+from orch.agents.installation import require_cupy
 from orch.db.database import Database
 from orch.db.history import find_run
 from orch.db.recording import RunWriter

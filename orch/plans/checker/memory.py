@@ -61,6 +61,7 @@ class Memory:
         self._input_held_in = {storage(plan, chunk): chunk for chunk in inputs}
         self.cells: dict[Cell, History] = {}
         self.needs: list[Need] = []
+        self._pairs = 0
         for step in trace.steps:
             for event in step.events:
                 self._replay(event)
@@ -83,12 +84,19 @@ class Memory:
                 if cell[1] in USER_BUFFERS:
                     self._confine_to_launch(event, cell, stores)
 
+    def _spend(self, pairs: int) -> None:
+        """Repeated identical stores are the one way for pairs to outgrow accesses."""
+        self._pairs += pairs
+        if self._pairs > MAX_ACCESSES:
+            raise OverBudgetError(f"a launch has over {MAX_ACCESSES:,} pairs of accesses to order")
+
     def _read(self, event: Event, cell: Cell, waits: bool) -> Value:
         history = self.history(cell)
         if history.values_stored:
             # A flag cannot tell a second value from the first.
             by_flag = waits and cell[1] is Buffer.PACKETS and history.values_stored == 1
             reason = Reason.PACKET if by_flag else Reason.CONFLICT
+            self._spend(len(history.writers))
             self.needs.append(Need(reason, tuple(history.writers), event, cell, earlier_stores=True))
         history.readers.append(event)
         return history.value
@@ -101,6 +109,7 @@ class Memory:
             history.values_stored += 1
             if history.values_stored == 1:
                 history.first_writers = history.writers
+        self._spend(len(history.displaced))
         # An identical store may land at any time while the cell has this value, but no sooner.
         self.needs += (
             Need(Reason.CONFLICT, (earlier,), event, cell, stores, True)

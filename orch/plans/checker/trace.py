@@ -77,7 +77,7 @@ class Trace:
     def __init__(self, plan: Plan, chunk_bytes: int, cut: Cut = share_span, *, with_data: bool = True) -> None:
         """Without data, only ops that wait or are waited for take part, which is enough to find a deadlock."""
         self.plan, self.chunk_bytes, self._cut, self._with_data = plan, chunk_bytes, cut, with_data
-        if sum(rounds(pipeline, chunk_bytes) * len(pipeline.ops) for pipeline in plan.pipelines) > MAX_STEPS:
+        if sum(rounds(pipeline, chunk_bytes) * max(1, len(pipeline.ops)) for pipeline in plan.pipelines) > MAX_STEPS:
             raise OverBudgetError(f"its pipelines unroll to over {MAX_STEPS:,} steps")
         self._programs = [list(unrolled(block.ops, chunk_bytes)) for block in plan.blocks]
         self.cuts = sorted({0} | {edge % chunk_bytes for span in self._spans() for edge in span})

@@ -1,0 +1,50 @@
+"""What is installed on this machine, and whether machines agree."""
+
+import platform
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import metadata, util
+
+import orch
+from orch.agents import nvml
+from orch.errors import ResourceError
+
+_PACKAGES = {
+    "ray": ("ray",),
+    "numpy": ("numpy",),
+    "cupy": ("cupy", "cupy-cuda12x", "cupy-cuda13x"),
+    "nccl": ("nvidia-nccl-cu12", "nvidia-nccl-cu13"),
+}
+
+
+def require_cupy() -> None:
+    if util.find_spec("cupy"):
+        return
+    if not nvml.visible_gpu_count():
+        raise ResourceError(f"{socket.gethostname()} has no NVIDIA GPU, and this needs one.")
+    raise ResourceError(
+        f"{socket.gethostname()} has a GPU, but CuPy is not installed there. In orch's source folder, run "
+        f'pip install ".[cuda{min(13, nvml.driver_cuda_major())}]", or use --backend cpu.'
+    )
+
+
+def installed_versions() -> dict[str, str]:
+    """Read from package records, so that CUDA need not start."""
+    versions = {"orch": orch.__version__, "python": platform.python_version()}
+    for library, packages in _PACKAGES.items():
+        for package in packages:
+            with suppress(metadata.PackageNotFoundError):
+                versions[library] = metadata.version(package)
+    return versions
+
+
+def version_conflicts(machines: Mapping[str, Mapping[str, str]]) -> list[str]:
+    conflicts = []
+    for library in ("orch", "cupy", "nccl"):
+        having = {versions[library]: name for name, versions in machines.items() if library in versions}
+        if len(having) > 1:
+            conflicts.append(
+                f"{library} differs: " + ", ".join(f"{name} has {version}" for version, name in having.items())
+            )
+    return conflicts
