@@ -20,7 +20,7 @@ INTERRUPTED = 130
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 RunReference = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a tag, or 'last'.")]
-PlanPaths = Annotated[list[str], typer.Argument(metavar="PLAN...", help="MSCCL++ JSON plans, of either dialect.")]
+PlanPaths = Annotated[list[str], typer.Argument(metavar="PLAN", help="MSCCL++ JSON plans, of either dialect.")]
 
 
 @dataclass

@@ -10,7 +10,7 @@ def doctor(as_json: Json = False) -> int:
     \b
     Examples:
       orch doctor
-      orch doctor --address 10.0.0.1:6379
+      orch doctor --address auto
     """
     from orch.orchestrator.doctor import diagnose
 

@@ -60,7 +60,7 @@ def submit(
     Examples:
       orch submit examples/allreduce_direct_n16.json --gpus 16
       orch submit plan.json -b 1K -e 1G --dtype bfloat16 --tag baseline
-      orch submit a.json b.json --size 1M --address 10.0.0.1:6379 --json
+      orch submit a.json b.json --size 1M --address auto --json
     """
     from orch.options import make_settings
     from orch.orchestrator.request import require_ranks

@@ -29,7 +29,7 @@ def _numbers(flag: str, text: str | None) -> list[int]:
 def tune(
     targets: Annotated[
         list[str],
-        typer.Argument(metavar="PLAN|COLLECTIVE...", help="Plans, or a collective for its built-in algorithms."),
+        typer.Argument(metavar="PLAN|COLLECTIVE", help="Plans, or a collective for its built-in algorithms."),
     ],
     gpus: shared.Gpus = None,
     size: shared.Sizes = None,

@@ -4,6 +4,7 @@ import os
 import secrets
 import site
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
 
 from orch.home import orch_home
+
+_EXIT_SECONDS = 10
 
 
 @contextmanager
@@ -65,6 +68,22 @@ class PrivateRay:
             with suppress(psutil.NoSuchProcess):
                 self.processes += process.children(recursive=True)
 
+    def end_processes(self) -> None:
+        self.note_descendants()
+        for process in self.processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        # An agent takes a moment to let go of its GPU. Orphans stay zombies until the system collects them.
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while time.monotonic() < deadline and any(map(_still_runs, psutil.wait_procs(self.processes, 0)[1])):
+            time.sleep(0.02)
+
+
+def _still_runs(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
 
 @contextmanager
 def private_ray() -> Iterator[PrivateRay]:
@@ -79,8 +98,5 @@ def private_ray() -> Iterator[PrivateRay]:
         try:
             yield private
         finally:
-            private.note_descendants()
-            for process in private.processes:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            private.end_processes()
             AuthenticationTokenLoader.instance().reset_cache()

@@ -79,7 +79,7 @@ class KernelLaunch:
         ids = [_COOPERATIVE] * cooperative + [_PROGRAMMATIC_STREAM_SERIALIZATION] * early
         attributes = (_Attribute * 2)(*(_Attribute(number, 1) for number in ids))
         self._configuration = _Configuration((blocks, 1, 1), (threads, 1, 1), 0, None, attributes, len(ids))
-        self._arguments = arguments
+        self._arguments = arguments  # the driver reads them through a bare address
         self._parameters = ctypes.c_void_p(arguments.ctypes.data)
         self._call = functools.partial(
             _driver().cuLaunchKernelEx,
