@@ -30,7 +30,7 @@ def main() -> None:
     axes.set(xlabel="speed-up over MSCCL++'s executor, all ranks on one GPU", xlim=(0.9, 16))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.legend(loc="lower right")
+    axes.legend(loc="center right", fontsize="small")
     figure.savefig(sys.argv[1], dpi=90)
 
 

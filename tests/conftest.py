@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -15,13 +16,26 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-os.environ.update(KEEP_STREAMS_CONCURRENT, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", NCCL_SOCKET_IFNAME="lo")
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", NCCL_SOCKET_IFNAME="lo")
 os.environ.pop("RAY_ADDRESS", None)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (visible_gpu_count() and find_spec("cupy")):
         pytest.skip("needs an NVIDIA GPU and CuPy")
+    if item.get_closest_marker("gpu"):
+        start_cuda()
+
+
+@functools.cache
+def start_cuda():
+    """With settings for this process alone: loading all of NCCL and PyTorch eagerly would slow each child's start."""
+    import cupy
+
+    from orch.orchestrator.local_ray import environment
+
+    with environment(KEEP_STREAMS_CONCURRENT):
+        cupy.cuda.runtime.free(0)
 
 
 @pytest.fixture(scope="session", autouse=True)
