@@ -35,8 +35,8 @@ def is_torch(array: Any) -> bool:
 def on_device(array: Any, role: str) -> Tensor:
     if is_torch(array) and array.is_cuda:
         address, device, contiguous = array.data_ptr(), array.get_device(), array.is_contiguous()
-    elif hasattr(memory := getattr(array, "data", None), "device_id"):
-        address, device, contiguous = memory.ptr, memory.device_id, array.flags.c_contiguous  # type: ignore[union-attr]
+    elif (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
+        address, device, contiguous = array.data.ptr, array.data.device_id, array.flags.c_contiguous
     else:
         kind = "a PyTorch tensor that is not on a GPU" if is_torch(array) else f"a {type(array).__name__}"
         raise UsageError(f"`{role}` is {kind}. Give a CuPy array or a PyTorch tensor on the GPU.")
