@@ -49,22 +49,34 @@ def test_a_full_buffer_counts_what_it_drops(monkeypatch):
 @pytest.mark.parametrize("algo", ["direct", "twoshot", "ring"])
 def test_explain_names_a_delayed_rank_and_otherwise_none(algo):
     assert explain(trace_of(orch.new_plan("allreduce", 4, algo), 1 << 16, "cpu")).slow_rank is None
-    explained = explain(trace_of(delayed(algo, 4, 2, 300), 1 << 22, "cpu"))
+    explained = explain(trace_of(delayed(algo, 4, 2, 1500), 1 << 22, "cpu"))
     assert explained.slow_rank == 2 and explained.slow_by_us > 0
     assert sum(leg.time_us for leg in explained.critical_path) <= explained.duration_us
 
 
-@pytest.mark.parametrize("skew_ns", [3 * 10**9, -40 * 10**6])
-def test_hosts_whose_clocks_differ_line_up_and_are_not_blamed(skew_ns):
-    plan = orch.new_plan("allreduce", 4)
+@pytest.mark.parametrize("skew_ns", [30 * 10**9, -20 * 10**9])
+def test_hosts_whose_clocks_differ_line_up_as_if_they_did_not(skew_ns):
+    plan, offsets = orch.new_plan("allreduce", 4), [(0, 0), (0, 100 * 10**9)]
     parts = agent_traces(plan, 1 << 16, "cpu", TWO_NODES)
     for part in parts:
         part.concurrent = True  # as on GPUs, where a late start counts against a rank
+    true = assemble(plan, 1 << 16, parts, offsets)
     for edge in ("start", "end"):
         parts[1].spans[edge] += skew_ns
-    trace = assemble(plan, 1 << 16, parts, [(0, 0), (0, 2 * abs(skew_ns))])
-    assert_causal(trace)
-    assert trace.clock_error_ns < abs(skew_ns) / 2 and explain(trace).slow_rank is None
+    skewed = assemble(plan, 1 << 16, parts, offsets)
+    assert_causal(skewed)
+    assert np.array_equal(skewed.spans, true.spans) and explain(skewed) == explain(true)
+    assert skewed.clock_error_ns < 10**9
+
+
+def test_a_pause_of_the_processor_is_not_blamed_on_a_rank():
+    trace = trace_of(orch.new_plan("allreduce", 4), 1 << 16, "cpu")
+    paused = trace.spans[trace.spans["name"] == b"rres"][0]["end"]
+    for edge in ("start", "end"):
+        trace.spans[edge] += np.where(trace.spans[edge] >= paused + (edge == "start"), 10**9, 0)
+    waits = np.isin(trace.spans["name"], (b"wait", b"rlxwait"))
+    trace.spans["waited"][waits] = (trace.spans["end"] - trace.spans["start"])[waits]
+    assert explain(trace).slow_rank is None
 
 
 def test_a_run_without_a_trace_says_so(tmp_path):

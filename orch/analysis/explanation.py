@@ -150,13 +150,23 @@ def _legs(spans: Spans, path: list[tuple[int, int]]) -> list[Leg]:
     return legs
 
 
+def _working_time(trace: Trace, spans: Spans) -> NDArray[np.float64]:
+    working = np.asarray(spans["end"] - spans["start"] - spans["waited"], np.float64)
+    if not trace.concurrent:
+        # One processor does like ops equally fast. Where it seems not to, the system ran something else.
+        _, kinds = np.unique(spans[["name", "bytes"]], return_inverse=True)
+        for kind in range(kinds.max() + 1):
+            working[kinds == kind] = np.median(working[kinds == kind])
+    return working
+
+
 def _straggler(trace: Trace, spans: Spans) -> tuple[int, float] | None:
     """The rank whose own work, and late start, kept the others waiting in one launch, and by how much."""
     ranks = np.unique(spans["rank"]).tolist()
     if len(ranks) < 2:
         return None
     tracks, track_of_span = tracks_of(spans)
-    busy = np.bincount(track_of_span, spans["end"] - spans["start"] - spans["waited"])
+    busy = np.bincount(track_of_span, _working_time(trace, spans))
     waited = np.bincount(track_of_span, spans["waited"])
     work, waiting = {}, {}
     for rank in ranks:
