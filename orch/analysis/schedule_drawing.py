@@ -9,7 +9,7 @@ from orch.errors import PlanError
 from orch.plans.checker.trace import Event, OverBudgetError, Step, Trace
 from orch.plans.checker.verdict import GENERIC_CHUNK_BYTES
 from orch.plans.ir import Barrier, Counter, Flush, Plan, Post, SimpleOp, Transfer
-from orch.plans.layout import UNIT, ceil_div, round_up
+from orch.plans.layout import UNIT, bytes_per_round, round_up
 from orch.words import printable
 
 MOST_ARROWS = 300
@@ -27,7 +27,7 @@ class _Box(NamedTuple):
 
 
 def draw_schedule(plan: Plan) -> bytes:
-    per_round = (ceil_div(pipeline.unit_bytes, pipeline.chunks) for pipeline in plan.pipelines)
+    per_round = map(bytes_per_round, plan.pipelines)
     chunk_bytes = round_up(_PIPELINE_ROUNDS * max(per_round, default=GENERIC_CHUNK_BYTES), UNIT)
     try:
         boxes, arrows = _arrange(Trace(plan, chunk_bytes, with_data=False))

@@ -85,6 +85,11 @@ def windowed(span: tuple[int, int], move: Move, window: Window) -> tuple[int, in
     return min(first + window[0], last), min(first + window[1], last)
 
 
+def bytes_per_round(pipeline: Pipeline) -> int:
+    """How much larger a chunk must be for the pipeline to take one more round."""
+    return ceil_div(pipeline.unit_bytes, pipeline.chunks)
+
+
 def rounds(pipeline: Pipeline, chunk_bytes: int) -> int:
     return ceil_div(pipeline.chunks * chunk_bytes, pipeline.unit_bytes)
 

@@ -11,7 +11,7 @@ from orch.plans.checker.results import report_wrong_results
 from orch.plans.checker.trace import Cut, OverBudgetError, Trace
 from orch.plans.checker.upstream import chunk_bytes_at, report_upstream_differences, upstream_span
 from orch.plans.ir import Plan
-from orch.plans.layout import UNIT, ceil_div, round_up, rounds, share_span
+from orch.plans.layout import UNIT, bytes_per_round, round_up, rounds, share_span
 from orch.plans.loader import PlanLike, as_plan
 from orch.plans.program import Safeguards
 from orch.plans.ranges import range_faults
@@ -61,9 +61,9 @@ def _examine_sizes(plan: Plan, size: int | None, findings: Findings) -> Safeguar
     largest = chunk_bytes_at(plan, size or plan.max_size)
     smallest = chunk_bytes_at(plan, size or plan.min_size)
     if plan.pipelines:
-        bytes_per_round = [ceil_div(pipeline.unit_bytes, pipeline.chunks) for pipeline in plan.pipelines]
-        several = min(largest, round_up(ROUNDS * max(bytes_per_round), UNIT))
-        one = max(UNIT, min(bytes_per_round) // UNIT * UNIT)
+        per_round = list(map(bytes_per_round, plan.pipelines))
+        several = min(largest, round_up(ROUNDS * max(per_round), UNIT))
+        one = max(UNIT, min(per_round) // UNIT * UNIT)
         chunk_sizes = [several, one] if smallest <= one < several else [several]
     else:
         chunk_sizes = [largest if size else GENERIC_CHUNK_BYTES]
@@ -77,7 +77,7 @@ def _examine_sizes(plan: Plan, size: int | None, findings: Findings) -> Safeguar
     # A semaphore that starts above 0 lets one block run ahead, which can hide a deadlock for that many rounds.
     credit = max((value for spec in plan.specs for value in spec.semaphores), default=0)
     if credit and plan.pipelines:
-        longest = min(largest, round_up(min(credit + ROUNDS, _MOST_ROUNDS_WITHOUT_DATA) * max(bytes_per_round), UNIT))
+        longest = min(largest, round_up(min(credit + ROUNDS, _MOST_ROUNDS_WITHOUT_DATA) * max(per_round), UNIT))
         report_deadlocks(Trace(plan, longest, with_data=False), findings)
     if size and all(rounds(pipeline, largest) <= ROUNDS for pipeline in plan.pipelines):
         _compare_with_upstream_shares(plan, largest, findings)
