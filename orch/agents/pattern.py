@@ -6,7 +6,6 @@ Values are whole numbers, small enough that a sum is exact in any order. Outputs
 from functools import reduce
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,7 +18,12 @@ POISON = 0xFF  # as bytes, a NaN in every floating-point type
 
 
 def numpy_type(dtype: DataType) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if dtype.name == "bfloat16" else dtype.name)
+    if dtype.name != "bfloat16":
+        return np.dtype(dtype.name)
+    import ml_dtypes  # takes over a second, in the driver and again in each agent
+
+    brain_float: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return brain_float
 
 
 def _mix(x: NDArray[Any]) -> NDArray[Any]:
