@@ -27,5 +27,5 @@ $(BIN)/pip:
 
 # NVRTC needs no GPU, so the tests compile kernels everywhere.
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev,$(or $(CUDA),cuda13)]"
+	$(BIN)/pip install --quiet --editable ".[dev,postgres,$(or $(CUDA),cuda13)]"
 	touch $@

@@ -20,8 +20,9 @@ from orch import events
 from orch.agents.agent import Agent
 from orch.agents.nvml import visible_gpu_count
 from orch.agents.transport import Alone
+from orch.db.creation import Imported, NewRun, create_imported
 from orch.db.database import Database
-from orch.db.recording import RunWriter
+from orch.db.traces import trace_row
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
 from orch.plans.lowering import lower
@@ -75,8 +76,9 @@ def export_cost() -> None:
     waits = np.flatnonzero(spans["name"] == b"wait")
     with TemporaryDirectory() as folder:
         db = Path(folder, "orch.db")
-        writer = RunWriter(Database(db), orch.new_plan("allreduce", 16), Settings(trace=True), [], "cuda", None)
-        writer.add_trace(Trace(1, spans, np.stack([waits - 127, waits], axis=1), 0), [])
+        trace = Trace(1, spans, np.stack([waits - 127, waits], axis=1), 0)
+        new = NewRun(orch.new_plan("allreduce", 16), Settings(trace=True))
+        create_imported(Database(db), new, Imported("cuda", "made up", [], traces=[trace_row(trace, [])]))
         started = time.perf_counter()
         subprocess.run(
             [sys.executable, "-m", "orch", "trace", "1", "-q", "--db", db, "-o", f"{folder}/t.json"], check=True

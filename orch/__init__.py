@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from orch.errors import OrchError as OrchError
     from orch.events import Event as Event
     from orch.events import subscribe as subscribe
+    from orch.orchestrator.submission import cancel as cancel
     from orch.orchestrator.submission import submit as submit
     from orch.orchestrator.submission import tune as tune
+    from orch.orchestrator.submission import wait as wait
     from orch.plans.algorithms import new_plan as new_plan
     from orch.plans.checker.verdict import check as check
     from orch.plans.ir import Plan as Plan
@@ -44,6 +46,7 @@ _MODULES = {
     "Trial": "records",
     "Tuning": "plans.tuning",
     "annotate": "annotation",
+    "cancel": "orchestrator.submission",
     "check": "plans.checker.verdict",
     "dispatch": "agents.dispatching",
     "execute": "agents.execution",
@@ -54,6 +57,7 @@ _MODULES = {
     "subscribe": "events",
     "tune": "orchestrator.submission",
     "unique_id": "agents.communicator",
+    "wait": "orchestrator.submission",
 }
 __all__ = list(_MODULES)
 

@@ -33,9 +33,25 @@ class ResourceError(OrchError):
     """A cluster, a GPU, a library or memory that the work needs is missing."""
 
 
+class FaultError(ResourceError):
+    """An agent, a node or the link between them was lost. Only this kind of failure is worth a retry."""
+
+
+class NodeLeftError(FaultError):
+    """A node was lost before the run had begun on it, which costs the run no retry."""
+
+
 class OutOfMemoryError(ResourceError):
     """A size does not fit. Nothing was allocated."""
 
 
 class DatabaseError(OrchError):
     """The database cannot be opened, read or written."""
+
+
+class OutageError(DatabaseError):
+    """The database's server cannot be reached for now."""
+
+
+class SupersededError(Exception):
+    """Another process ended this attempt. It is no `OrchError`, so that nothing takes it for the work's own failure."""

@@ -20,6 +20,9 @@ _RANGES = {
     "split": (1, 128),
     "nodes": (1, 1024),
     "timeout": (0.001, 1_000_000),
+    "min_busbw": (0, 1_000_000_000),
+    "priority": (-1_000_000, 1_000_000),
+    "retries": (0, 100),
 }
 _CHOICES = {"backend": ("auto", "cuda", "cpu"), "packet": ("ll16", "ll8"), "baseline": ("nccl",)}
 _MAX_TAG_LENGTH = 200
@@ -49,7 +52,7 @@ def make_settings(sizes: Any = (), **options: Any) -> Settings:
         raise UsageError(f"An option has the wrong type: {error}") from None
     for name, (least, most) in _RANGES.items():
         if (value := getattr(settings, name)) is not None and not least <= value <= most:
-            raise UsageError(f"--{name} is {value}. Give a number from {least:,} to {most:,}.")
+            raise UsageError(f"--{name.replace('_', '-')} is {value}. Give a number from {least:,} to {most:,}.")
     for name, choices in _CHOICES.items():
         if (value := getattr(settings, name)) is not None and value not in choices:
             raise UsageError(f"--{name} is {value!r}. Use {' or '.join(choices)}.")

@@ -3,10 +3,13 @@
 from datetime import datetime
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field, structs
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Verdict = Literal["ok", "error", "unknown"]
+Kind = Literal["plan", "search", "import"]
+UNFINISHED = ("queued", "running")
+_SILENCE_SECONDS = 20  # after which a dispatcher is reported as missing
 
 
 class Geometry(Struct, frozen=True):
@@ -41,10 +44,20 @@ class Settings(Struct, frozen=True, kw_only=True):
     callbacks: tuple[str, ...] = ()
     check: bool = True
     timeout: float | None = None
+    min_busbw: float | None = None
+    priority: int = 0
+    retries: int = 0
 
     @property
     def geometry(self) -> Geometry:
         return Geometry(self.threads, self.split, self.packet)
+
+    def with_geometry(self, geometry: Geometry) -> "Settings":
+        return structs.replace(self, **structs.asdict(geometry))
+
+    def on_backend(self, backend: str | None) -> "Settings":
+        """A retry keeps the back end of the first attempt, even if that was chosen automatically."""
+        return structs.replace(self, backend=backend) if backend else self
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -83,6 +96,10 @@ class AgentInfo(Struct, frozen=True, kw_only=True):
     ranks: tuple[int, ...] = ()
     island: int = 0
 
+    @property
+    def software(self) -> dict[str, str]:
+        return self.versions | ({"driver": self.gpu.driver} if self.gpu and self.gpu.driver else {})
+
 
 class Telemetry(Struct, frozen=True, kw_only=True):
     """What NVML saw of one GPU during a run. None stands for a reading that the GPU lacks."""
@@ -116,7 +133,7 @@ class Result(Struct, frozen=True, kw_only=True):
     p99_us: float | None = None
     algbw_gbps: float | None = None
     busbw_gbps: float | None = None
-    wrong: int = 0
+    wrong: int | None = 0  # None in an imported result that was not checked
     samples: int = 0
     launches_per_sample: int = 0
     threads: int | None = None  # per block, as launched
@@ -132,6 +149,14 @@ class Result(Struct, frozen=True, kw_only=True):
 class Skipped(Struct, frozen=True):
     size_bytes: int
     reason: str
+
+
+class Attempt(Struct, frozen=True, kw_only=True):
+    number: int
+    started_at: datetime
+    finished_at: datetime | None
+    cause: str | None  # why it ended, unless it succeeded
+    job: str | None  # its Ray Job, if the service ran it
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -157,6 +182,17 @@ class Run(Struct, frozen=True, kw_only=True):
     settings: Settings
     created_at: datetime
     finished_at: datetime | None
+    kind: Kind = "plan"
+    method: str | None = None  # how its times were taken
+    attempts: list[Attempt] = field(default_factory=list)
+
+    @property
+    def peak_busbw_gbps(self) -> float | None:
+        return max((result.busbw_gbps for result in self.results if result.busbw_gbps is not None), default=None)
+
+    @property
+    def gpu_models(self) -> str:
+        return ", ".join(sorted({agent.gpu.model for agent in self.agents if agent.gpu}))
 
 
 class Trial(Struct, frozen=True, kw_only=True):
@@ -178,3 +214,30 @@ class Trial(Struct, frozen=True, kw_only=True):
     @property
     def geometry(self) -> Geometry:
         return Geometry(self.threads, self.split, self.packet)
+
+
+class Node(Struct, frozen=True):
+    id: str  # empty for orch's own Ray, which has not started yet
+    host: str
+    names: frozenset[str]
+    cpus: int
+    gpus: int
+    free_cpus: int
+    free_gpus: int
+
+
+class Service(Struct, frozen=True):
+    """What a dispatcher tells every other command, through the database."""
+
+    host: str
+    process: str  # its keeper
+    joined: str | None  # the address that `up` was given. None: orch started this Ray
+    address: str
+    dashboard: str
+    metrics: str
+    nodes: list[Node]
+    silent_s: float = 0  # since its last heartbeat
+
+    @property
+    def is_silent(self) -> bool:
+        return self.silent_s > _SILENCE_SECONDS

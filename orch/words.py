@@ -1,11 +1,30 @@
 """Phrases that several parts of orch print."""
 
+from collections.abc import Mapping
+
 IMPORTED_NPKIT = "npkit"  # the back end of a run that came from an NPKit dump
+IMPORTED_NCCL_TESTS = "nccl-tests"
+METHODS = {
+    "cuda": "median of the slowest rank, by CUDA events around graph replays",
+    "cpu": "median of the slowest rank, by the host's clock",
+}
 CPU_SETTING = "the CPU back end"  # how the setting of a tuning without GPUs begins
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def figure(value: float | None) -> str | None:
+    return None if value is None else f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
+
+
+def time_unit(setting: str) -> str:
+    return "CPU us" if setting.startswith(CPU_SETTING) else "us"
+
+
+def listed(versions: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
 def describe_placement(ranks: int, gpus: int, nodes: int) -> str:

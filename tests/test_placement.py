@@ -2,8 +2,8 @@ import pytest
 
 import orch
 from orch.agents.installation import version_conflicts
-from orch.orchestrator.placement import Node, place
-from orch.records import Settings
+from orch.orchestrator.placement import place
+from orch.records import Node, Settings
 
 
 def node(name, gpus, free=None):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import orch
 from orch.analysis.explanation import explain
-from orch.cli.run_view import gpu_warnings
+from orch.analysis.run_facts import gpu_warnings
 from orch.db.database import Database
 from orch.db.traces import load_trace
 from orch.orchestrator.trace_assembly import assemble

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from orch.analysis.npkit import read_dump
 from orch.clocks import align
+from orch.db.creation import Imported, NewRun, Subject, create_imported
 from orch.db.database import Database
-from orch.db.history import find_run, runs
-from orch.db.recording import RunWriter
-from orch.plans.ir import Plan, RankSpec
+from orch.db.history import find_run
+from orch.db.traces import trace_row
 from orch.records import Run, Settings
 from orch.traces import SIGNALS, Spans, Trace
 from orch.words import IMPORTED_NPKIT, counted, printable
@@ -22,28 +22,15 @@ Turns = dict[tuple[int, int], dict[int, list[int]]]  # by launch and block, then
 def import_npkit(folder: Path, header: Path | None, tags: list[str], database: Database) -> Run:
     """A dump that is already stored adds nothing."""
     spans, ranks, digest = read_dump(folder, header)
-    for earlier in runs(plan=digest, state="succeeded", limit=1, db=database.name):
-        return earlier
     signals, waits = _turns(spans, SIGNALS), _turns(spans, (b"wait", b"rlxwait"))
     _remove_skew(spans, waits)
     links = _link_pairs(spans, signals, waits) if ranks == 2 else np.empty((0, 2), np.int64)
     origin = printable(str(folder))
     name = f"npkit {printable(folder.resolve().name)}"
-    plan = Plan(
-        name=name,
-        collective="unknown",
-        inplace=False,
-        specs=(RankSpec(0, 0, 0),) * ranks,
-        blocks=(),
-        origin=origin,
-        digest=digest,
-    )
-    writer = RunWriter(database, plan, Settings(trace=True), tags, IMPORTED_NPKIT, None)
-    launches = int(spans["launch"].max()) + 1
-    writer.placed([], [], [f"Imported {counted(len(spans), 'span')} from NPKit. Launches: {launches}."])
-    writer.add_trace(Trace(0, spans, links, None), [])
-    writer.finish("succeeded")
-    return find_run(database, writer.run_id)
+    new = NewRun(Subject(digest, name, "unknown", ranks, origin), Settings(trace=True), tags, kind="import")
+    note = f"Imported {counted(len(spans), 'span')} from NPKit. Launches: {int(spans['launch'].max()) + 1}."
+    imported = Imported(IMPORTED_NPKIT, digest, [note], traces=[trace_row(Trace(0, spans, links, None), [])])
+    return find_run(database, create_imported(database, new, imported)[0])
 
 
 def _turns(spans: Spans, names: tuple[bytes, ...]) -> Turns:

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 import orch
-from orch.cli import check, doctor, history, plan, submit, tracing, tune
+from orch.cli import check, doctor, history, imports, plan, queue, service, submit, tracing, tune
 from orch.cli.common import with_globals
+from orch.cli.password import hide_password
 
 _STYLE: dict[str, Any] = {
     "no_args_is_help": True,
@@ -66,17 +67,24 @@ for command in (
     tune.best,
     tracing.trace,
     tracing.explain,
+    service.up,
+    service.down,
+    service.status,
+    queue.wait,
+    queue.cancel,
+    queue.logs,
     doctor.doctor,
 ):
     app.command()(with_globals(command))
 for plan_command in (plan.new, plan.algos, plan.show, plan.convert):
     plan_app.command()(with_globals(plan_command))
-import_app.command()(with_globals(tracing.npkit))
+import_app.command()(with_globals(imports.npkit))
 app.add_typer(plan_app, name="plan")
 app.add_typer(import_app, name="import")
 
 
 def main() -> None:
+    hide_password()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="orch")

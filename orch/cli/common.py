@@ -6,13 +6,13 @@ import logging
 import signal
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Annotated, Any, TypeVar
 
 import typer
 
 from orch.cli.output import notice
-from orch.errors import OrchError
+from orch.errors import OrchError, UsageError
 
 T = TypeVar("T")
 INTERRUPTED = 130
@@ -20,6 +20,7 @@ INTERRUPTED = 130
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 RunReference = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a tag, or 'last'.")]
+RunReferences = Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs' ids, tags, or 'last'.")]
 PlanPaths = Annotated[list[str], typer.Argument(metavar="PLAN", help="MSCCL++ JSON plans, of either dialect.")]
 
 
@@ -46,13 +47,22 @@ class _NoticeHandler(logging.Handler):
 
 
 def with_globals(function: Callable[..., int | None]) -> Callable[..., None]:
-    """Adds the global options to a command, and turns its result or error into the exit status."""
+    """Adds the global options to a command, and turns its result or error into the exit status.
+
+    A parameter whose type is a dataclass stands for that class's fields, so that commands can share options.
+    """
+    own = inspect.signature(function).parameters.values()
+    groups: dict[str, Any] = {
+        parameter.name: parameter.annotation for parameter in own if is_dataclass(parameter.annotation)
+    }
 
     @functools.wraps(function)
     def command(**arguments: Any) -> None:
         for name in vars(Globals()):
             if value := arguments.pop(name):
                 setattr(options, name, value)
+        for name, group in groups.items():
+            arguments[name] = group(**{field.name: arguments.pop(field.name) for field in fields(group)})
         logger = logging.getLogger("orch")
         logger.handlers, logger.propagate = [_NoticeHandler()], False
         levels = (logging.WARNING, logging.INFO, logging.DEBUG)
@@ -60,8 +70,11 @@ def with_globals(function: Callable[..., int | None]) -> Callable[..., None]:
         if status := guarded(lambda: function(**arguments)):
             raise typer.Exit(status)
 
-    own, shared = (inspect.signature(source).parameters.values() for source in (function, Globals))
-    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*own, *shared)]
+    def members(group: type) -> Iterable[inspect.Parameter]:
+        return inspect.signature(group).parameters.values()
+
+    flat = [member for each in own for member in (members(groups[each.name]) if each.name in groups else [each])]
+    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*flat, *members(Globals))]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
@@ -82,6 +95,11 @@ def guarded(work: Callable[[], int | None]) -> int:
 def for_each(items: Iterable[T], work: Callable[[T], int | None]) -> int:
     """A bad item does not stop the others. The status is the highest."""
     return max((guarded(functools.partial(work, item)) for item in items), default=0)
+
+
+def require_one_format(as_json: bool, as_csv: bool) -> None:
+    if as_json and as_csv:
+        raise UsageError("--json and --csv contradict each other. Leave one out.")
 
 
 def cancel_on_termination() -> None:

@@ -1,42 +1,36 @@
 """Shows a run as it goes: its placement, a progress bar, and then its results."""
 
-from collections.abc import Sequence
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+import sys
+from typing import TYPE_CHECKING
 
 from orch.cli.common import options
-from orch.cli.output import notice, print_json, say
-from orch.cli.run_view import print_run
-from orch.orchestrator.runner import Watcher
-from orch.plans.ir import Plan
-from orch.records import Result, Run
-from orch.sizes import format_size
+from orch.cli.run_view import RunPrinter
+from orch.entries import Entry
+from orch.orchestrator.desk import Watcher
+from orch.records import Run
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 
 class TerminalWatcher(Watcher):
     def __init__(self, as_json: bool) -> None:
-        self._as_json = as_json
-        self._printed_a_run = False
+        self._printer = RunPrinter(as_json)
         self._bar: Progress | None = None
 
-    def placed(self, plan: Plan, summary: str, sizes: Sequence[int]) -> None:
-        super().placed(plan, summary, sizes)
-        console = Console(stderr=True)
-        if console.is_terminal and not options.quiet:
-            columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-            self._bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-            self._task = self._bar.add_task("starting agents", total=len(sizes))
-            self._bar.start()
+    def hear(self, entry: Entry) -> None:
+        super().hear(entry)
+        if entry.progress and sys.stderr.isatty() and not options.quiet:
+            if not self._bar:
+                from rich.console import Console
+                from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    def measuring(self, size: int) -> None:
-        super().measuring(size)
-        if self._bar:
-            self._bar.update(self._task, description=f"size {format_size(size)}")
-
-    def measured(self, result: Result) -> None:
-        if self._bar:
-            self._bar.advance(self._task)
+                columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+                self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+                self._task = self._bar.add_task("")
+                self._bar.start()
+            done, total = entry.progress
+            self._bar.update(self._task, description=entry.text or "starting agents", completed=done, total=total)
 
     def close(self) -> None:
         if self._bar:
@@ -45,12 +39,4 @@ class TerminalWatcher(Watcher):
 
     def ended(self, run: Run) -> None:
         self.close()
-        if self._as_json:
-            print_json(run)
-        else:
-            if self._printed_a_run:
-                say()
-            print_run(run)
-        self._printed_a_run = True
-        if run.error:
-            notice(f"error: {run.error}", multiline=True)
+        self._printer.print(run)

@@ -1,27 +1,39 @@
 """How a run looks in the terminal."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from orch.cli.output import print_table, say
+from orch.analysis.run_facts import facts_of, gpu_warnings
+from orch.cli.output import notice, print_json, print_table, say
 from orch.records import Finding, Result, Run
 from orch.sizes import format_size
-from orch.words import IMPORTED_NPKIT, counted, describe_placement
+from orch.words import describe_placement, figure
 
 
-def figure(value: float | None) -> str | None:
-    return None if value is None else f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
+class RunPrinter:
+    """Prints runs one after another, each with its error."""
 
+    def __init__(self, as_json: bool) -> None:
+        self._as_json, self._is_first = as_json, True
 
-def peak_busbw(run: Run) -> float | None:
-    return max((result.busbw_gbps for result in run.results if result.busbw_gbps is not None), default=None)
+    def print(self, run: Run) -> None:
+        if self._as_json:
+            print_json(run)
+        else:
+            if not self._is_first:
+                say()
+            print_run(run)
+        self._is_first = False
+        if run.error:
+            notice(f"error: {run.error}", multiline=True)
 
 
 def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
     tags = f", tags: {', '.join(run.tags)}" if run.tags else ""
     say(f"Run {run.id} {run.state}: {run.plan} ({run.collective}, plan {run.plan_digest[:8]}{tags})")
     if run.agents:
-        models = ", ".join(sorted({agent.gpu.model for agent in run.agents if agent.gpu}))
-        say(describe_placement(run.ranks, run.gpus_used, run.nodes) + (f" ({models})" if models else ""))
+        say(
+            describe_placement(run.ranks, run.gpus_used, run.nodes) + (f" ({run.gpu_models})" if run.gpu_models else "")
+        )
     if run.results:
         say()
         _print_results(run)
@@ -31,8 +43,10 @@ def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
     if run.findings and run.verdict != "error" and not details:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in run.findings))
         notes.append(f"The checker warns of {kinds}. 'orch show {run.id}' has the details.")
-    if run.settings.trace and (run.results or run.backend == IMPORTED_NPKIT):
+    if run.settings.trace and (run.results or run.kind == "import"):
         notes.append(f"Traced: see 'orch explain {run.id}', or 'orch trace {run.id} -o trace.json'.")
+    if run.state == "queued":
+        notes.append(f"Follow it with 'orch wait {run.id}', 'orch logs {run.id} --follow' or 'orch status'.")
     notes += [f"warning: {warning}" for warning in gpu_warnings(run)]
     if notes:
         say()
@@ -43,17 +57,6 @@ def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
     if ranks and run.agents:
         say()
         _print_ranks(run)
-
-
-def gpu_warnings(run: Run) -> Iterator[str]:
-    for gpu in run.telemetry:
-        own = sum(bool(agent.gpu and agent.gpu.uuid == gpu.uuid) for agent in run.agents)
-        if gpu.throttled_by:
-            yield f"{gpu.uuid} was throttled by {' and '.join(gpu.throttled_by)}, so times may be too long."
-        if (gpu.most_processes or 0) > own:
-            yield f"{gpu.uuid} was also in use by another process, so times may be too long."
-        if gpu.ecc_errors:
-            yield f"{gpu.uuid} had {counted(gpu.ecc_errors, 'ECC error')} during the run. Have it checked."
 
 
 def print_findings(findings: list[Finding]) -> None:
@@ -77,6 +80,7 @@ def _print_results(run: Run) -> None:
         "#wrong": lambda result: result.wrong,
     }
     optional: dict[str, Callable[[Result], object]] = {
+        "candidate": lambda result: run.kind != "plan" and result.candidate,
         "crossed (B)": lambda result: result.crossing_bytes,
         "NCCL (us)": lambda result: figure(result.nccl_time_us),
         "speed-up": lambda result: result.speedup and f"{result.speedup:.2f}x",
@@ -88,29 +92,8 @@ def _print_results(run: Run) -> None:
 
 def _print_details(run: Run) -> None:
     say()
-    say(f"Plan file: {run.plan_path}")
-    say(f"Started:   {run.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}")
-    if timed := [result for result in run.results if result.samples]:
-        last = timed[-1]
-        clock = "the host's clock" if run.backend == "cpu" else "CUDA events around graph replays"
-        threads = f", {last.threads} threads a block" if last.threads else ""
-        say(
-            f"Method:    median of the slowest rank, by {clock} "
-            f"(at {format_size(last.size_bytes)}: {last.samples} samples of {last.launches_per_sample}{threads})"
-        )
-    for agent in run.agents[:1]:
-        versions = agent.versions | ({"driver": agent.gpu.driver} if agent.gpu else {})
-        say("Versions:  " + ", ".join(f"{name} {version}" for name, version in versions.items()))
-        if agent.nccl_settings:
-            say("NCCL:      " + " ".join(f"{name}={value}" for name, value in agent.nccl_settings.items()))
-    for gpu in run.telemetry:
-        readings = {
-            f"{gpu.lowest_sm_mhz} to {gpu.highest_sm_mhz} MHz": gpu.lowest_sm_mhz,
-            f"up to {gpu.peak_watts or 0:.0f} W": gpu.peak_watts,
-            f"up to {gpu.peak_celsius} C": gpu.peak_celsius,
-        }
-        say(f"GPU:       {', '.join([gpu.uuid, *(text for text, value in readings.items() if value)])}")
-    say(f"Checker:   {run.verdict or 'skipped'}")
+    for name, text in facts_of(run):
+        say(f"{name + ':':<10} {text}")
     print_findings(run.findings)
     if run.error and run.verdict != "error":
         for line in f"Error:     {run.error}".split("\n"):

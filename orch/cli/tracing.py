@@ -1,4 +1,4 @@
-"""The commands that export, explain and import traces."""
+"""The commands that export and explain traces."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,12 +7,10 @@ import typer
 
 from orch.cli.common import Json, RunReference, options
 from orch.cli.output import notice, print_json, print_table, say
-from orch.cli.run_view import figure, print_run
-from orch.cli.submit import Tags
 from orch.errors import UsageError
 from orch.files import write_file
 from orch.sizes import format_size, parse_size
-from orch.words import counted, printable
+from orch.words import counted, figure, printable
 
 if TYPE_CHECKING:
     from orch.analysis.explanation import Explanation
@@ -123,23 +121,3 @@ def _print_explanation(run: "Run", explained: "Explanation") -> None:
         ),
         align="<>>>>>",
     )
-
-
-def npkit(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that NPKit wrote.")],
-    header: Annotated[Path | None, typer.Option(metavar="FILE", help="Your npkit_event.hpp, for its numbers.")] = None,
-    tag: Tags = None,
-    as_json: Json = False,
-) -> None:
-    """Store an NPKit dump as a run, for trace and explain.
-
-    \b
-    Example:
-      orch import npkit ./npkit_dump --header mscclpp/include/mscclpp/npkit/npkit_event.hpp
-    """
-    from orch.analysis.npkit_import import import_npkit
-    from orch.db.database import Database
-    from orch.options import check_tags
-
-    check_tags(tag or [])
-    (print_json if as_json else print_run)(import_npkit(folder, header, tag or [], Database(options.db)))

@@ -4,14 +4,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orch.cli import run_options as shared
 from orch.cli.common import Csv, Json, cancel_on_termination, for_each, options
 from orch.cli.output import notice, print_json, say
+from orch.cli.run_options import Detach, Gpus, RunOptions
 from orch.errors import OrchError, UsageError
 from orch.sizes import parse_size
 
 if TYPE_CHECKING:
-    from orch.orchestrator.tuner import Search
+    from orch.orchestrator.searches import Search
     from orch.plans.ir import Plan
 
 
@@ -31,20 +31,8 @@ def tune(
         list[str],
         typer.Argument(metavar="PLAN|COLLECTIVE", help="Plans, or a collective for its built-in algorithms."),
     ],
-    gpus: shared.Gpus = None,
-    size: shared.Sizes = None,
-    first: shared.First = None,
-    last: shared.Last = None,
-    factor: shared.Factor = None,
-    dtype: shared.Dtype = "float16",
-    iters: shared.Iters = None,
-    warmup: shared.Warmup = None,
-    backend: shared.Backend = "auto",
-    share: shared.Share = False,
-    exclusive: shared.Exclusive = False,
-    nodes: shared.Nodes = None,
-    on: shared.On = None,
-    exclude: shared.Exclude = None,
+    shared: RunOptions,
+    gpus: Gpus = None,
     threads: Annotated[str | None, typer.Option(metavar="T,T", help="The block sizes to try.")] = None,
     split: Annotated[str | None, typer.Option(metavar="K,K", help="The splits to try.")] = None,
     packet: Annotated[str | None, typer.Option(metavar="TYPE,TYPE", help="The packet types to try.")] = None,
@@ -54,6 +42,7 @@ def tune(
     budget: Annotated[float | None, typer.Option(metavar="S", help="Start no trial after S seconds.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Measure stored trials again, instead of resuming.")] = False,
     timeout: Annotated[float | None, typer.Option(metavar="S", help="Fail a trial after S seconds.")] = None,
+    detach: Detach = False,
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> int:
@@ -65,45 +54,31 @@ def tune(
       orch tune plan.json -b 1K -e 16M -f 4 --threads 256,1024 --split 1,4
       orch tune allgather --gpus 4 --pattern 'ring*' --list
     """
-    from orch.cli.tune_view import TrialPrinter
-    from orch.db.database import Database
-    from orch.options import make_settings
-    from orch.orchestrator.cluster import Cluster
-    from orch.orchestrator.searches import make_searches, make_space, resolve_target
-    from orch.orchestrator.tuner import Tuner
+    from orch.cli.trial_view import TrialPrinter
+    from orch.orchestrator.desk import Desk
+    from orch.orchestrator.searches import make_searches, make_space, require_winner, resolve_target
 
-    settings = make_settings(
-        shared.requested_sizes(size, first, last, factor),
-        dtype=dtype,
-        iters=iters,
-        warmup=warmup,
-        backend=backend,
-        share=share,
-        exclusive=exclusive,
-        nodes=nodes,
-        on=on,
-        exclude=exclude,
-        timeout=timeout,
-    )
+    settings = shared.settings(timeout=timeout)
     space = make_space(_numbers("--threads", threads), _numbers("--split", split), _listed(packet), pattern)
     resolved: list[Plan | str] = []
     unreadable = for_each(targets, lambda target: resolved.append(resolve_target(target, gpus)))
     searches = make_searches(resolved, gpus, settings, space, budget, fresh)
     printer = TrialPrinter(as_json, as_csv, sort)
     cancel_on_termination()
-    with Cluster(options.address) as cluster:
+    with Desk(options.db, options.address, detach, printer) as desk:
 
         def search_one(search: "Search") -> None:
-            tuner = Tuner(search, Database(options.db), cluster)
-            if list_only:
-                for each in tuner.candidates:
-                    print_json({"candidate": each.name}) if as_json else say(each.name)
+            if detach and not list_only:
+                desk.collect(desk.queue_search(search))
                 return
-            printer.begin([each.name for each in tuner.candidates])
-            tuning = tuner.run(printer.trial)
-            printer.end(tuning, search.plans)
-            if not any(trial.time_us for trial in tuning.trials):
-                raise OrchError("No candidate gave a right result, so there is no winner. Each trial has its reason.")
+            names = [each.name for each in search.candidates(desk.place(search.first.ranks, settings))]
+            if list_only:
+                for name in names:
+                    print_json({"candidate": name}) if as_json else say(name)
+                return
+            printer.begin(names)
+            printer.end(tuning := desk.tune(search), search.plans)
+            require_winner(tuning)
 
         return max(unreadable, for_each(searches, search_one))
 
@@ -125,7 +100,7 @@ def best(
       orch best allreduce --gpus 8
       orch best allreduce --gpus 8 -o h100.json
     """
-    from orch.cli.tune_view import print_best
+    from orch.cli.best_view import print_best
     from orch.db.database import Database
     from orch.db.trials import stored_tunings
     from orch.plans.collectives import require_collective

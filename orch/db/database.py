@@ -1,53 +1,65 @@
 """Opens a database, brings its schema up to date, and owns its transactions."""
 
-import os
-from collections.abc import Iterator
+import logging
+import time
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import sqlite
 
+from orch.db.location import Location, public_name, resolve
 from orch.db.tables import REVISION
-from orch.errors import DatabaseError, UsageError
-from orch.home import orch_home
+from orch.errors import DatabaseError, OutageError
 
+T = TypeVar("T")
+_logger = logging.getLogger(__name__)
+LARGEST_INTEGER = 2**31 - 1
+LEASE_SECONDS = 60  # a process that has been silent for this long counts as dead
 _BUSY_SECONDS = 60
-
-
-def _resolve(location: str | os.PathLike[str] | None) -> sa.URL:
-    text = os.fspath(location or os.environ.get("ORCH_DB_URL") or orch_home() / "orch.db")
-    advice = "Give a file's path, or a URL such as sqlite:////data/orch.db."
-    try:
-        url = sa.make_url(text) if "://" in text else sa.URL.create("sqlite", database=text)
-    except (sa.exc.ArgumentError, ValueError):
-        raise UsageError(f"The database URL cannot be parsed. {advice}") from None
-    if url.get_backend_name() != "sqlite":
-        raise UsageError(f"{url.get_backend_name()} databases are not supported. {advice}")
-    if url.database in (None, "", ":memory:"):
-        raise UsageError(f"A database in memory would forget every run. {advice}")
-    return url.set(database=str(Path(url.database or "").expanduser().absolute()))
+_OUTAGE_SECONDS = 120
+_SERVER_LIMITS = {"connect_timeout": 10, "tcp_user_timeout": 30_000, "keepalives_idle": 10}
+_MIGRATION_LOCK = int.from_bytes(b"orch")
+_SERVER_GONE = ("08", "57P")  # the SQLSTATE classes of a lost connection and a shutdown
 
 
 class Database:
-    def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
-        url = _resolve(location)
-        self.name = str(url.database)
-        try:
-            Path(self.name).parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise self._failure(error.strerror) from None
-        # No pool: a command's few transactions may be hours apart.
-        self._engine = sa.create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, poolclass=sa.NullPool)
+    def __init__(self, location: Location = None) -> None:
+        url = resolve(location)
+        self.name, self.is_sqlite = public_name(url), url.drivername == "sqlite"
+        self.secret_url = url.render_as_string(hide_password=False)
+        self._engine = self._open_file(url) if self.is_sqlite else self._open_server(url)
+        weakref.finalize(self, self._engine.dispose)
         with self.transaction() as connection:
             if _revision(connection) != REVISION:
                 self._migrate(connection)
 
-    def _failure(self, cause: object) -> DatabaseError:
-        return DatabaseError(
-            f"Cannot use the database {self.name}: {cause}. Check the path, its permissions and the free space, "
-            "or choose another with --db."
+    def _open_file(self, url: sa.URL) -> sa.Engine:
+        try:
+            Path(self.name).parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._failure(error.strerror) from None
+        # No pool: the file may be restored from a backup between two transactions.
+        return sa.create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, poolclass=sa.NullPool)
+
+    def _open_server(self, url: sa.URL) -> sa.Engine:
+        limits = {name: value for name, value in _SERVER_LIMITS.items() if name not in url.query}
+        try:
+            return sa.create_engine(url, connect_args=limits, pool_pre_ping=True, pool_size=2)
+        except ImportError:
+            raise DatabaseError(
+                f'{self.name} needs psycopg. In orch\'s source folder, run pip install ".[postgres]".'
+            ) from None
+
+    def _failure(self, cause: object, kind: type[DatabaseError] = DatabaseError) -> DatabaseError:
+        suspects = "the path, its permissions" if self.is_sqlite else "that the server runs, the URL, its password"
+        first_line = str(cause).partition("\n")[0].rstrip(".")
+        return kind(
+            f"Cannot use the database {self.name}: {first_line}. Check {suspects} and the free space, "
+            "or choose another with --db. What was stored before is kept."
         )
 
     @contextmanager
@@ -56,17 +68,36 @@ class Database:
             with self._engine.begin() as connection:
                 yield connection
         except sa.exc.DBAPIError as error:
-            raise self._failure(error.orig) from None
+            raise self._failure(error.orig, OutageError if self.is_outage(error) else DatabaseError) from None
 
-    def insert_if_new(self, table: sa.Table, **values: Any) -> sa.Executable:
-        return sqlite.insert(table).values(values).on_conflict_do_nothing()
+    def is_outage(self, error: sa.exc.DBAPIError) -> bool:
+        state = getattr(error.orig, "sqlstate", None) or _SERVER_GONE[0]
+        return not self.is_sqlite and isinstance(error, sa.exc.OperationalError) and state.startswith(_SERVER_GONE)
+
+    def insert_if_new(self, table: sa.Table) -> sa.Insert:
+        dialect = import_module(f"sqlalchemy.dialects.{self._engine.dialect.name}")
+        statement: sa.Insert = dialect.insert(table).on_conflict_do_nothing()
+        return statement
+
+    @property
+    def now(self) -> sa.ColumnElement[float]:
+        """Seconds since 1970. Heartbeats use the database's clock, since hosts' clocks differ."""
+        text = "(julianday('now') - 2440587.5) * 86400" if self.is_sqlite else "extract(epoch from clock_timestamp())"
+        return sa.literal_column(f"({text})", sa.Double)
+
+    def has_lapsed(self, heartbeat: sa.ColumnElement[float]) -> sa.ColumnElement[bool]:
+        """Nobody is blamed for silence while the server was down."""
+        if not self.is_sqlite:
+            heartbeat = sa.func.greatest(heartbeat, sa.extract("epoch", sa.func.pg_postmaster_start_time()))
+        return heartbeat < self.now - LEASE_SECONDS
 
     def _migrate(self, connection: sa.Connection) -> None:
         # Alembic is slow to import, and rarely needed.
         from alembic import command, config, script
 
         # Of several first commands, one migrates. The rest wait here, and then find nothing to do.
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        lock = "BEGIN IMMEDIATE" if self.is_sqlite else f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
+        connection.exec_driver_sql(lock)
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", "orch.db:migrations")
         known = {step.revision for step in script.ScriptDirectory.from_config(settings).walk_revisions()}
@@ -83,3 +114,24 @@ def _revision(connection: sa.Connection) -> str | None:
         return None
     revision: str | None = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
     return revision
+
+
+def patiently(work: Callable[[], T]) -> T:
+    """Outlasts a restart of the server. A lost reply can hide a commit, so `work` must be safe to repeat."""
+    deadline = None
+    while True:
+        try:
+            return work()
+        except OutageError as error:
+            if deadline is None:
+                deadline = time.monotonic() + _OUTAGE_SECONDS
+                _logger.warning("Trying again for %d s. %s", _OUTAGE_SECONDS, error)
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(1)
+
+
+def records(connection: sa.Connection, query: sa.Executable) -> list[dict[str, Any]]:
+    rows = connection.execute(query)
+    names = list(map(str, rows.keys()))  # msgspec refuses SQLAlchemy's subclass of str
+    return [dict(zip(names, row, strict=True)) for row in rows]

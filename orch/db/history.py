@@ -1,24 +1,24 @@
 """Reads runs back."""
 
-import os
-import re
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, get_args
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
-from orch.db.database import Database
-from orch.db.tables import agents, plans, results, tags
+from orch.db.attempts import reap
+from orch.db.database import LARGEST_INTEGER, Database, records
+from orch.db.filters import Filters, Moment, tagged
+from orch.db.location import Location
+from orch.db.tables import agents, attempts, plans, results, tags
 from orch.db.tables import runs as runs_table
 from orch.errors import UsageError
-from orch.plans.collectives import collective_name
-from orch.records import Result, Run, State
+from orch.records import Attempt, Result, Run
 
-_LARGEST_ID = 2**31 - 1
-_RUNS_PER_QUERY = 5000  # below SQLite's limit on parameters
+RunLike = Run | int | str
+_RUNS_PER_PAGE = 500
 
 
 def runs(
@@ -27,42 +27,31 @@ def runs(
     collective: str | None = None,
     ranks: int | None = None,
     backend: str | None = None,
+    gpu: str | None = None,
+    host: str | None = None,
     state: str | None = None,
     tag: str | None = None,
+    since: Moment | None = None,
+    until: Moment | None = None,
     limit: int | None = None,
-    db: str | os.PathLike[str] | None = None,
+    db: Location = None,
 ) -> list[Run]:
     """Stored runs, newest first. `plan` is a name, or at least the first 8 digits of a digest."""
-    if state and state.lower() not in get_args(State):
-        raise UsageError(f"{state!r} is not a state. Use one of {', '.join(get_args(State))}.")
-    if limit is not None and limit < 1:
-        raise UsageError(f"The limit is {limit}. Give 1 or more.")
-    equalities = (
-        (plans.c.collective, collective and collective_name(collective)),
-        (plans.c.ranks, ranks and min(ranks, _LARGEST_ID)),
-        (runs_table.c.backend, backend and backend.lower()),
-        (runs_table.c.state, state and state.lower()),
-    )
-    conditions = [column == value for column, value in equalities if value is not None]
-    if plan is not None:
-        by_digest = plans.c.digest.startswith(plan) if re.fullmatch("[0-9a-f]{8,64}", plan) else sa.false()
-        conditions.append((plans.c.name == plan) | by_digest)
-    if tag is not None:
-        conditions.append(_tagged(tag))
-    return _select(Database(db), conditions, limit and min(limit, _LARGEST_ID))
+    filters = Filters(plan, collective, ranks, backend, gpu, host, state, tag, since, until)
+    return list(select_runs(Database(db), filters.conditions(), limit))
 
 
-def find_run(database: Database, reference: int | str) -> Run:
-    """`reference` is an id, "last", or a tag, which names the newest run that has it."""
-    text = str(reference)
+def find_run(database: Database, reference: RunLike) -> Run:
+    """`reference` is a run, an id, "last", or a tag, which names the newest run that has it."""
+    text = str(reference.id if isinstance(reference, Run) else reference)
     if text == "last":
         conditions, missing = [], "There are no runs yet. Start one with 'orch submit PLAN'."
     elif text.isascii() and text.isdigit():
-        conditions = [runs_table.c.id == min(int(text.lstrip("0")[:11] or 0), _LARGEST_ID)]
+        conditions = [runs_table.c.id == min(int(text.lstrip("0")[:11] or 0), LARGEST_INTEGER)]
         missing = f"There is no run {text}. 'orch runs' lists them."
     else:
-        conditions, missing = ([_tagged(text)], f"No run has the tag {text!r}. 'orch runs' lists runs and their tags.")
-    for run in _select(database, conditions, 1):
+        conditions, missing = ([tagged(text)], f"No run has the tag {text!r}. 'orch runs' lists runs and their tags.")
+    for run in select_runs(database, conditions, 1):
         return run
     raise UsageError(f"{missing} (database: {database.name})")
 
@@ -74,38 +63,48 @@ def plan_source(database: Database, digest: str) -> bytes:
         )
 
 
-def _tagged(tag: str) -> sa.ColumnElement[bool]:
-    return runs_table.c.id.in_(sa.select(tags.c.run_id).where(tags.c.tag == tag.encode(errors="replace").decode()))
+def samples_of(database: Database, run: Run) -> list[list[list[float]]]:
+    """Microseconds, by result, then by agent."""
+    query = sa.select(results.c.samples_us).where(results.c.run_id == run.id).order_by(results.c.position)
+    with database.transaction() as connection:
+        return list(connection.scalars(query.limit(len(run.results))))
 
 
-def _select(database: Database, conditions: Sequence[sa.ColumnElement[bool]], limit: int | None) -> list[Run]:
+def runs_of_plan(database: Database, digest: str, limit: int) -> list[Run]:
+    return list(select_runs(database, [runs_table.c.plan_digest == digest, runs_table.c.state == "succeeded"], limit))
+
+
+def select_runs(database: Database, conditions: Sequence[sa.ColumnElement[bool]], limit: int | None) -> Iterator[Run]:
+    """Newest first. Reads a page at a time, so that a slow consumer holds no lock."""
+    if limit is not None and limit < 1:
+        raise UsageError(f"The limit is {limit}. Give 1 or more.")
+    reap(database)
+    query = sa.select(runs_table.c.id).where(*conditions).order_by(runs_table.c.id.desc())
+    with database.transaction() as connection:
+        ids = list(connection.scalars(query.limit(limit and min(limit, LARGEST_INTEGER))))
+    for start in range(0, len(ids), _RUNS_PER_PAGE):
+        yield from _read_page(database, ids[start : start + _RUNS_PER_PAGE])
+
+
+def _read_page(database: Database, ids: list[int]) -> list[Run]:
     query = (
         sa.select(runs_table, plans.c.name.label("plan"), plans.c.collective, plans.c.ranks)
         .join_from(runs_table, plans)
-        .where(*conditions)
+        .where(runs_table.c.id.in_(ids))
         .order_by(runs_table.c.id.desc())
-        .limit(limit)
     )
     with database.transaction() as connection:
         rows = records(connection, query)
-        ids = [row["id"] for row in rows]
         tags_of = _by_run(connection, tags, ["tag"], ids)
-        agents_of = _by_run(connection, agents, agents.c.keys(), ids)
-        results_of = _by_run(connection, results, Result.__struct_fields__, ids)
-    return [
-        msgspec.convert(
-            {
-                **row,
-                "tags": [entry["tag"] for entry in tags_of[row["id"]]],
-                "agents": agents_of[row["id"]],
-                "results": results_of[row["id"]],
-                "gpus_used": len({agent["gpu"]["uuid"] for agent in agents_of[row["id"]] if agent["gpu"]}),
-                "nodes": len({agent["node"] for agent in agents_of[row["id"]]}),
-            },
-            Run,
-        )
-        for row in rows
-    ]
+        parts = {
+            "agents": _by_run(connection, agents, agents.c.keys(), ids),
+            "results": _by_run(connection, results, Result.__struct_fields__, ids),
+            "attempts": _by_run(connection, attempts, Attempt.__struct_fields__, ids),
+        }
+    for row in rows:
+        row |= {name: part[row["id"]] for name, part in parts.items()}
+        row["tags"] = sorted(entry["tag"] for entry in tags_of[row["id"]])
+    return msgspec.convert(rows, list[Run])
 
 
 def _by_run(
@@ -113,13 +112,6 @@ def _by_run(
 ) -> dict[int, list[dict[str, Any]]]:
     grouped = defaultdict(list)
     query = sa.select(table.c.run_id.label("run"), *(table.c[name] for name in columns)).order_by(*table.primary_key)
-    for start in range(0, len(ids), _RUNS_PER_QUERY):
-        for row in records(connection, query.where(table.c.run_id.in_(ids[start : start + _RUNS_PER_QUERY]))):
-            grouped[row["run"]].append(row)
+    for row in records(connection, query.where(table.c.run_id.in_(ids))):
+        grouped[row["run"]].append(row)
     return grouped
-
-
-def records(connection: sa.Connection, query: sa.Executable) -> list[dict[str, Any]]:
-    rows = connection.execute(query)
-    names = list(map(str, rows.keys()))  # msgspec refuses SQLAlchemy's subclass of str
-    return [dict(zip(names, row, strict=True)) for row in rows]

@@ -1,88 +1,124 @@
-"""Writes a run as it goes. Each call is one transaction."""
+"""Writes an attempt's work as it goes. Each call is one transaction, and is refused once the attempt has ended."""
 
-import zlib
-from collections.abc import Sequence
-from datetime import UTC, datetime
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
 from orch.db import tables
-from orch.db.database import Database
-from orch.db.traces import trace_row
-from orch.plans.ir import Plan
-from orch.records import AgentInfo, HostSpan, Report, Result, Settings, Skipped, State, Telemetry
-from orch.traces import Trace
+from orch.db.attempts import AttemptKey, finish_attempt, lose_attempt, renew, start_attempt
+from orch.db.database import Database, patiently
+from orch.db.journal import append_entries
+from orch.entries import Entry
+from orch.errors import SupersededError
+from orch.records import AgentInfo, Result, Skipped, State, Telemetry
+
+T = TypeVar("T")
+Row = dict[str, Any]
+Samples = Sequence[Sequence[float]]  # by agent
 
 
-def store_plan(database: Database, connection: sa.Connection, plan: Plan) -> None:
-    values = {"digest": plan.digest, "name": plan.name, "collective": plan.collective, "ranks": plan.ranks}
-    connection.execute(database.insert_if_new(tables.plans, **values, source=zlib.compress(plan.source)))
+def insert_for_run(
+    database: Database, connection: sa.Connection, table: sa.Table, run_id: int, rows: list[Row]
+) -> None:
+    if rows:
+        connection.execute(database.insert_if_new(table).values(run_id=run_id), rows)
+
+
+def result_row(position: int, result: Result, samples_us: Samples = (), nccl_samples_us: Samples = ()) -> Row:
+    row: Row = msgspec.to_builtins(result)
+    return row | {"position": position, "samples_us": samples_us, "nccl_samples_us": nccl_samples_us}
+
+
+def store_agents(database: Database, connection: sa.Connection, run_id: int, agents: Sequence[AgentInfo]) -> None:
+    connection.execute(tables.agents.delete().where(tables.agents.c.run_id == run_id))
+    rows = [msgspec.to_builtins(agent) | {"position": position} for position, agent in enumerate(agents)]
+    insert_for_run(database, connection, tables.agents, run_id, rows)
+    gpus = [agent.gpu for agent in agents if agent.gpu]
+    summary = {
+        "gpus_used": len({gpu.uuid for gpu in gpus}),
+        "nodes": len({agent.node for agent in agents}),
+        "hosts": " ".join(sorted({agent.host for agent in agents})) or None,
+        "gpu_models": ", ".join(sorted({gpu.model for gpu in gpus})) or None,
+    }
+    connection.execute(tables.runs.update().where(tables.runs.c.id == run_id).values(summary))
 
 
 class RunWriter:
-    """Creates a running run."""
+    def __init__(self, database: Database, key: AttemptKey) -> None:
+        self.database, self.key, self.run_id = database, key, key.run_id
 
-    def __init__(
-        self,
-        database: Database,
-        plan: Plan,
-        settings: Settings,
-        tags: Sequence[str],
-        backend: str | None,
-        report: Report | None,
-    ) -> None:
-        self._database = database
-        self._results = 0
-        run = tables.runs.insert().values(
-            plan_digest=plan.digest,
-            plan_path=plan.origin,
-            state="running",
-            backend=backend,
-            settings=msgspec.to_builtins(settings),
-            skipped=[],
-            verdict=report and report.verdict,
-            findings=msgspec.to_builtins(report.findings if report else []),
-            notes=[],
-            telemetry=[],
-            created_at=datetime.now(UTC),
-        )
-        with database.transaction() as connection:
-            store_plan(database, connection, plan)
-            self.run_id: int = connection.execute(run.returning(tables.runs.c.id)).scalar_one()
-            self._insert(connection, tables.tags, [{"tag": tag} for tag in set(tags)])
+    def _write_once(self, work: Callable[[sa.Connection], T], **attempt: object) -> T:
+        with self.database.transaction() as connection:
+            if not renew(self.database, connection, self.key, **attempt):
+                raise SupersededError
+            return work(connection)
 
-    def _insert(self, connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
-        if rows:
-            connection.execute(table.insert().values(run_id=self.run_id), rows)
+    def _write(self, work: Callable[[sa.Connection], T], **attempt: object) -> T:
+        return patiently(lambda: self._write_once(work, **attempt))
 
-    def _update(self, connection: sa.Connection, **values: Any) -> None:
-        """A finished run never changes."""
-        runs = tables.runs
-        connection.execute(runs.update().where(runs.c.id == self.run_id, runs.c.state == "running").values(values))
+    def _set(self, connection: sa.Connection, values: Row) -> None:
+        connection.execute(tables.runs.update().where(tables.runs.c.id == self.run_id).values(values))
 
-    def placed(self, agents: Sequence[AgentInfo], skipped: Sequence[Skipped], notes: Sequence[str]) -> None:
-        rows = [msgspec.to_builtins(agent) | {"position": position} for position, agent in enumerate(agents)]
-        with self._database.transaction() as connection:
-            self._insert(connection, tables.agents, rows)
-            self._update(connection, skipped=msgspec.to_builtins(skipped), notes=notes)
+    def begin(self, process: str) -> None:
+        self._write(lambda _: None, process=process)
 
-    def add_result(self, result: Result, samples_us: list[list[float]], nccl_samples_us: list[list[float]]) -> None:
-        row = msgspec.to_builtins(result) | {"position": self._results}
-        row |= {"samples_us": samples_us, "nccl_samples_us": nccl_samples_us}
-        with self._database.transaction() as connection:
-            self._insert(connection, tables.results, [row])
-        self._results += 1
+    def beat(self, entries: Sequence[Entry]) -> None:
+        """Does not wait out an outage: the caller tries again."""
+        self._write_once(lambda connection: append_entries(connection, self.run_id, entries))
 
-    def add_trace(self, trace: Trace, host_spans: Sequence[HostSpan]) -> None:
-        with self._database.transaction() as connection:
-            self._insert(connection, tables.traces, [trace_row(trace, host_spans)])
+    def describe(self, **values: Sequence[Skipped] | Sequence[Telemetry] | Sequence[str]) -> None:
+        """Sets `skipped`, `telemetry` or `notes`."""
+        self._write(lambda connection: self._set(connection, msgspec.to_builtins(values)))
 
-    def add_telemetry(self, telemetry: Sequence[Telemetry]) -> None:
-        with self._database.transaction() as connection:
-            self._update(connection, telemetry=msgspec.to_builtins(telemetry))
+    def placed(self, agents: Sequence[AgentInfo], setting: str) -> list[int]:
+        """Returns the sizes that earlier attempts finished. If those ran in an unlike setting, they are dropped."""
 
-    def finish(self, state: State, error: str | None = None) -> None:
-        with self._database.transaction() as connection:
-            self._update(connection, state=state, error=error, finished_at=datetime.now(UTC))
+        def work(connection: sa.Connection) -> list[int]:
+            runs, results = tables.runs, tables.results
+            if connection.scalar(sa.select(runs.c.setting).where(runs.c.id == self.run_id)) != setting:
+                for table in (results, tables.traces):
+                    connection.execute(table.delete().where(table.c.run_id == self.run_id))
+            store_agents(self.database, connection, self.run_id, agents)
+            self._set(connection, {"setting": setting})
+            return list(connection.scalars(sa.select(results.c.size_bytes).where(results.c.run_id == self.run_id)))
+
+        return self._write(work, placed=True)
+
+    def add_results(self, rows: list[Row], traces: list[Row], error: str | None = None) -> None:
+        """`error` is stored with the wrong result that caused it, so that the run fails whatever happens next."""
+
+        def work(connection: sa.Connection) -> None:
+            insert_for_run(self.database, connection, tables.results, self.run_id, rows)
+            insert_for_run(self.database, connection, tables.traces, self.run_id, traces)
+            if error:
+                self._set(connection, {"error": error})
+
+        self._write(work)
+
+    def finish(self, entries: Sequence[Entry], state: State, cause: str | None = None) -> None:
+        def work(connection: sa.Connection) -> None:
+            append_entries(connection, self.run_id, entries)
+            finish_attempt(connection, self.key, state, cause)
+
+        self._write(work)
+
+    def lose(
+        self, entries: Sequence[Entry], cause: str, faulted: bool, resume_as: tuple[str, str] | None
+    ) -> Entry | None:
+        """Returns a notice if the run will resume.
+
+        With `resume_as`, a back end and a process, this writer then holds the next attempt.
+        """
+
+        def work(connection: sa.Connection) -> tuple[Entry | None, AttemptKey | None]:
+            append_entries(connection, self.run_id, entries)
+            notice = lose_attempt(connection, self.key, cause, faulted=faulted, will_resume=bool(resume_as))
+            if not (notice and resume_as):
+                return notice, None
+            return notice, start_attempt(self.database, connection, self.run_id, resume_as[0], process=resume_as[1])
+
+        notice, following = self._write(work)
+        self.key = following or self.key
+        return notice

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-REVISION = "0001"
+REVISION = "0002"
 metadata = sa.MetaData()
 
 
@@ -21,6 +21,19 @@ class UtcTime(sa.TypeDecorator[datetime]):
         return value and value.replace(tzinfo=UTC)
 
 
+class AnyText(sa.TypeDecorator[str]):
+    """PostgreSQL refuses NUL in text, so there it is spelled out."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        if value is None:
+            return None
+        text = value.encode(errors="replace").decode()
+        return text if dialect.name == "sqlite" else text.replace("\0", "\\x00")
+
+
 def _run_id() -> sa.Column[int]:
     return sa.Column("run_id", sa.Integer, sa.ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True)
 
@@ -29,8 +42,8 @@ plans = sa.Table(
     "plans",
     metadata,
     sa.Column("digest", sa.String(64), primary_key=True),
-    sa.Column("name", sa.Text, nullable=False),
-    sa.Column("collective", sa.Text, nullable=False),
+    sa.Column("name", AnyText, nullable=False),
+    sa.Column("collective", AnyText, nullable=False),
     sa.Column("ranks", sa.Integer, nullable=False),
     sa.Column("source", sa.LargeBinary, nullable=False),  # the file's bytes, compressed with zlib
 )
@@ -40,7 +53,7 @@ runs = sa.Table(
     metadata,
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("plan_digest", sa.String(64), sa.ForeignKey("plans.digest"), nullable=False, index=True),
-    sa.Column("plan_path", sa.Text, nullable=False),
+    sa.Column("plan_path", AnyText, nullable=False),
     sa.Column("state", sa.String(16), nullable=False, index=True),
     sa.Column("backend", sa.String(16)),
     sa.Column("settings", sa.JSON, nullable=False),
@@ -49,21 +62,32 @@ runs = sa.Table(
     sa.Column("findings", sa.JSON, nullable=False),
     sa.Column("notes", sa.JSON, nullable=False),
     sa.Column("telemetry", sa.JSON, nullable=False),
-    sa.Column("error", sa.Text),
+    sa.Column("error", AnyText),
     sa.Column("created_at", UtcTime, nullable=False, index=True),
     sa.Column("finished_at", UtcTime),
+    sa.Column("kind", sa.String(16), nullable=False, server_default="plan"),
+    sa.Column("method", AnyText),
+    sa.Column("priority", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("request", sa.JSON(none_as_null=True)),  # only of a run that goes through the queue
+    sa.Column("fingerprint", sa.String(64), index=True, unique=True),  # of what an import read
+    sa.Column("setting", AnyText),  # the hardware and placement of its results
+    # These four sum up its agents, so that a filter reads one table.
+    sa.Column("gpus_used", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("nodes", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("hosts", AnyText),
+    sa.Column("gpu_models", AnyText),
     sqlite_autoincrement=True,  # an id never names a second run
 )
 
-tags = sa.Table("tags", metadata, _run_id(), sa.Column("tag", sa.Text, primary_key=True, index=True))
+tags = sa.Table("tags", metadata, _run_id(), sa.Column("tag", AnyText, primary_key=True, index=True))
 
 agents = sa.Table(
     "agents",
     metadata,
     _run_id(),
     sa.Column("position", sa.Integer, primary_key=True),
-    sa.Column("host", sa.Text, nullable=False),
-    sa.Column("node", sa.Text, nullable=False),
+    sa.Column("host", AnyText, nullable=False),
+    sa.Column("node", AnyText, nullable=False),
     sa.Column("island", sa.Integer, nullable=False),
     sa.Column("ranks", sa.JSON, nullable=False),
     sa.Column("gpu", sa.JSON(none_as_null=True)),
@@ -83,12 +107,12 @@ results = sa.Table(
     sa.Column("p99_us", sa.Double),
     sa.Column("algbw_gbps", sa.Double),
     sa.Column("busbw_gbps", sa.Double),
-    sa.Column("wrong", sa.BigInteger, nullable=False),
+    sa.Column("wrong", sa.BigInteger),
     sa.Column("samples", sa.Integer, nullable=False),
     sa.Column("launches_per_sample", sa.Integer, nullable=False),
     sa.Column("threads", sa.Integer),
     sa.Column("agent_times_us", sa.JSON, nullable=False),
-    sa.Column("candidate", sa.Text),
+    sa.Column("candidate", AnyText),
     sa.Column("exchanges", sa.Integer, nullable=False),
     sa.Column("crossing_bytes", sa.BigInteger, nullable=False),
     sa.Column("nccl_time_us", sa.Double),
@@ -102,18 +126,18 @@ trials = sa.Table(
     "trials",
     metadata,
     sa.Column("id", sa.Integer, primary_key=True),
-    sa.Column("setting", sa.Text, nullable=False),  # the back end, hardware and placement
-    sa.Column("software", sa.Text, nullable=False),
+    sa.Column("setting", AnyText, nullable=False),  # the back end, hardware and placement
+    sa.Column("software", AnyText, nullable=False),
     sa.Column("plan_digest", sa.String(64), sa.ForeignKey("plans.digest"), nullable=False, index=True),
     sa.Column("dtype", sa.String(16), nullable=False),
     sa.Column("size_bytes", sa.BigInteger, nullable=False),
     sa.Column("threads", sa.Integer, nullable=False),
     sa.Column("split", sa.Integer, nullable=False),
     sa.Column("packet", sa.String(8), nullable=False),
-    sa.Column("candidate", sa.Text, nullable=False),
+    sa.Column("candidate", AnyText, nullable=False),
     sa.Column("status", sa.String(16), nullable=False),
     sa.Column("time_us", sa.Double),
-    sa.Column("reason", sa.Text),
+    sa.Column("reason", AnyText),
     sa.Column("chosen", sa.Boolean, nullable=False),
     sa.Column("measured_at", UtcTime, nullable=False),
 )
@@ -128,4 +152,39 @@ traces = sa.Table(
     sa.Column("concurrent", sa.Boolean, nullable=False),
     sa.Column("arrays", sa.LargeBinary, nullable=False),  # the spans' columns and the links, as a compressed .npz
     sa.Column("host_spans", sa.JSON, nullable=False),
+)
+
+# A run is `running` exactly while it has an attempt with no `finished_at`.
+attempts = sa.Table(
+    "attempts",
+    metadata,
+    _run_id(),
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("started_at", UtcTime, nullable=False),
+    sa.Column("finished_at", UtcTime, index=True),
+    sa.Column("cause", AnyText),
+    sa.Column("faulted", sa.Boolean, nullable=False),  # whether it used up a retry
+    sa.Column("job", AnyText),
+    sa.Column("seats", sa.JSON, nullable=False),  # each agent's node id and number of ranks
+    sa.Column("placed", sa.Boolean, nullable=False),  # whether Ray has given it those seats
+    sa.Column("process", AnyText),  # its runner, once that has started
+    sa.Column("heartbeat", sa.Double, nullable=False),  # seconds since 1970, by the database's clock
+)
+
+journal = sa.Table(
+    "journal",
+    metadata,
+    sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("run_id", sa.Integer, sa.ForeignKey("runs.id", ondelete="CASCADE"), nullable=False, index=True),
+    sa.Column("entry", sa.JSON, nullable=False),
+)
+
+# At most one row, which the one dispatcher holds.
+service = sa.Table(
+    "service",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("process", AnyText, nullable=False),
+    sa.Column("record", sa.JSON, nullable=False),
+    sa.Column("heartbeat", sa.Double, nullable=False),
 )

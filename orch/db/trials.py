@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 import msgspec
 import sqlalchemy as sa
 
-from orch.db.database import Database
-from orch.db.history import plan_source, records
-from orch.db.recording import store_plan
+from orch.db.creation import store_plan
+from orch.db.database import LARGEST_INTEGER, Database, records
+from orch.db.history import plan_source
 from orch.db.tables import plans, trials
 from orch.plans.ir import Plan
 from orch.plans.tuning import Tuning
@@ -20,7 +20,7 @@ _IDENTITY = ("plan_digest", "dtype", "size_bytes", "threads", "split", "packet")
 
 def store_plans(database: Database, tuned: Iterable[Plan]) -> None:
     with database.transaction() as connection:
-        for plan in tuned:
+        for plan in sorted(tuned, key=lambda plan: plan.digest):  # in one order, so that two searches cannot deadlock
             store_plan(database, connection, plan)
 
 
@@ -47,7 +47,7 @@ def stored_tunings(database: Database, collective: str, ranks: int | None) -> li
     """One for each setting, the most recently tuned first. Unlike settings are never mixed."""
     query = sa.select(trials, plans.c.ranks).join_from(trials, plans).where(plans.c.collective == collective)
     if ranks is not None:
-        query = query.where(plans.c.ranks == min(ranks, 2**31 - 1))
+        query = query.where(plans.c.ranks == max(0, min(ranks, LARGEST_INTEGER)))
     by_setting = defaultdict(list)
     with database.transaction() as connection:
         for row in records(connection, query.order_by(trials.c.measured_at.desc())):

@@ -14,14 +14,16 @@ os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 
 import ray
 from ray._private.state import available_resources_per_node
+from ray._private.worker import get_dashboard_url
 
 from orch.agents import nvml
+from orch.agents.installation import require_cupy
 from orch.errors import ResourceError, UsageError
-from orch.orchestrator.local_ray import private_ray
-from orch.orchestrator.placement import Node
+from orch.orchestrator.local_ray import OBJECT_STORE_BYTES, private_ray
+from orch.orchestrator.placement import Placement, place
+from orch.records import Node, Settings
 
 _logger = logging.getLogger(__name__)
-_OBJECT_STORE_BYTES = 512 << 20
 _CONNECT_SECONDS = 10
 
 
@@ -59,6 +61,26 @@ class Cluster:
             if node["Alive"]
         ]
 
+    def place(self, ranks: int, settings: Settings) -> Placement:
+        placement = place(ranks, settings, self.nodes(settings.backend != "cpu"), self.owned)
+        if placement.backend == "cuda" and self.owned:
+            require_cupy()
+        return placement
+
+    def endpoints(self) -> tuple[str, str, str]:
+        """The addresses of the cluster, its dashboard and its metrics, if its head node is this machine."""
+        self.connect()
+        head = next(node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
+        if head["NodeManagerHostname"] != socket.gethostname():
+            raise UsageError(f"Ray runs Jobs on its head node, {head['NodeManagerHostname']}. Run 'orch up' there.")
+        if not (dashboard := get_dashboard_url()):
+            raise UsageError(
+                f"The Ray cluster at {self.address} has no dashboard, which Jobs need. Start its head with "
+                "--include-dashboard true."
+            )
+        metrics = f"http://{head['NodeManagerAddress']}:{head['MetricsExportPort']}/metrics"
+        return ray.get_runtime_context().gcs_address, f"http://{dashboard}", metrics
+
     def connect(self, with_gpus: bool = True) -> None:
         if ray.is_initialized():
             return
@@ -84,7 +106,7 @@ class Cluster:
                     address="local",
                     num_cpus=1,
                     num_gpus=gpus,
-                    object_store_memory=_OBJECT_STORE_BYTES,
+                    object_store_memory=OBJECT_STORE_BYTES,
                     include_dashboard=False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,

@@ -10,11 +10,11 @@ from orch.db.database import Database
 from orch.errors import OrchError
 from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.group import agent_group
-from orch.orchestrator.placement import Node, Placement
+from orch.orchestrator.placement import Placement
 from orch.plans.algorithms import new_plan
 from orch.plans.checker.verdict import examine
 from orch.plans.lowering import lower
-from orch.records import Settings
+from orch.records import Node, Settings
 from orch.words import counted
 
 _PATIENCE_SECONDS = 20

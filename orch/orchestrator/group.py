@@ -19,30 +19,36 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from orch import events
 from orch.agents.installation import installed_versions, version_conflicts
 from orch.agents.measure import Measurement
-from orch.errors import ResourceError
+from orch.entries import Entry
+from orch.errors import FaultError, NodeLeftError, OrchError, ResourceError
 from orch.orchestrator.actor import AgentActor, Location
+from orch.orchestrator.journal import Journal
 from orch.orchestrator.placement import Placement
 from orch.plans.ir import Plan
 from orch.plans.program import Topology
 from orch.records import AgentInfo, Settings
-from orch.words import CPU_SETTING, counted
+from orch.words import CPU_SETTING, counted, listed
 
 _logger = logging.getLogger(__name__)
+WAIT_DEADLINE_SECONDS = 30  # for one wait in a kernel, unless the run has a timeout
 _SETUP_SECONDS = 180
 _LEAST_SETUP_SECONDS = 60  # a short --timeout is meant for the plan, and starting Python can take longer
 _REPORTING_SECONDS = 5  # past a timeout, for an agent to say who waited for what
 _CLOCK_READINGS = 10
 _PROFILE_SECONDS = 120
-_POLL_SECONDS = 0.25  # how soon Ctrl-C is noticed
+_POLL_SECONDS = 0.25  # how soon Ctrl-C or a cancellation is noticed
 _QUIET_WAIT_SECONDS = 5
 
 
 class AgentGroup:
-    def __init__(self, actors: list[Any], placement: Placement, with_nccl: bool, patience_s: float | None) -> None:
+    def __init__(
+        self, actors: list[Any], placement: Placement, with_nccl: bool, patience_s: float | None, journal: Journal
+    ) -> None:
         """Forms the group, with its agents ordered by node and device."""
+        self._journal = journal
         self._names = [f"agent {agent} on {node.host}" for agent, (node, _) in enumerate(placement.seats)]
         allowed = max(_LEAST_SETUP_SECONDS, patience_s) if patience_s else _SETUP_SECONDS
-        deadline, late = time.monotonic() + allowed, f"The agents' set-up took over {allowed:g} s"
+        deadline, late = time.monotonic() + allowed, FaultError(f"The agents' set-up took over {allowed:g} s")
         locations: list[Location] = self._gather([actor.locate.remote() for actor in actors], deadline, late)
         self._locations = locations
         machines = {"this machine": installed_versions()} | {
@@ -66,7 +72,9 @@ class AgentGroup:
         self.topology = Topology(placement.agent_of_rank, tuple(agent.island for agent in described))
         self.agents = [replace(agent, ranks=tuple(self.topology.ranks_of(j))) for j, agent in enumerate(described)]
 
-    def call(self, method: str, *arguments: object, deadline: float = math.inf, late: str = "") -> list[Any]:
+    def call(
+        self, method: str, *arguments: object, deadline: float = math.inf, late: OrchError | None = None
+    ) -> list[Any]:
         """Calls a method of every `Agent`. The first failure is raised at once, so that no peer's wait hides it."""
         return self._gather([actor.call.remote(method, *arguments) for actor in self._actors], deadline, late)
 
@@ -78,7 +86,7 @@ class AgentGroup:
         The agents' measurements differ only in their traces.
         """
         deadline = time.monotonic() + (limit_s or math.inf) + _REPORTING_SECONDS
-        late = f"the --timeout of {settings.timeout or 0:g} s has passed"
+        late = ResourceError(f"the --timeout of {settings.timeout or 0:g} s has passed")
         return self.call("measure", plan.digest, size, settings, patience_s, deadline=deadline, late=late)
 
     def clock_offsets(self) -> list[tuple[int, int]]:
@@ -118,22 +126,20 @@ class AgentGroup:
 
     @property
     def software(self) -> str:
-        first = self.agents[0]
-        versions = first.versions | ({"driver": first.gpu.driver} if first.gpu else {})
-        return ", ".join(f"{name} {version}" for name, version in versions.items())
+        return listed(self.agents[0].software)
 
-    def _gather(self, calls: Sequence[Any], deadline: float, late: str) -> list[Any]:
+    def _gather(self, calls: Sequence[Any], deadline: float, late: OrchError | None) -> list[Any]:
         pending = {call: agent for agent, call in enumerate(calls)}
         values = {}
         while pending:
+            self._journal.check()
             finished, _ = ray.wait(list(pending), timeout=_POLL_SECONDS)
             for call in finished:
                 agent = pending.pop(call)
                 values[agent] = self._value(call, self._names[agent])
-            if pending and time.monotonic() > deadline:
-                raise ResourceError(
-                    f"{late}, with {', '.join(self._names[agent] for agent in pending.values())} still at work."
-                )
+            if late and pending and time.monotonic() > deadline:
+                busy = ", ".join(self._names[agent] for agent in pending.values())
+                raise type(late)(f"{late}, with {busy} still at work.")
         return [values[agent] for agent in range(len(calls))]
 
     def _value(self, call: Any, name: str) -> Any:
@@ -143,11 +149,12 @@ class AgentGroup:
             _logger.debug("%s failed", name, exc_info=True)
             cause = getattr(error, "cause", None)
             detail = repr(cause) if isinstance(cause, Exception) else str(error).strip().splitlines()[-1]
-            raise ResourceError(
+            # An exception that the agent raised would come again.
+            raise (ResourceError if isinstance(error, ray.exceptions.RayTaskError) else FaultError)(
                 f"{name} failed: {detail}. Run 'orch doctor' to test its node, or add -vv for details."
             ) from error
         for record in reply.log:
-            logging.getLogger(record.name).log(record.levelno, "%s: %s", name, record.getMessage())
+            self._journal.add(Entry(f"{name}: {record.getMessage()}", record.levelno))
         for event in reply.events:
             events.publish(event)
         if reply.error:
@@ -157,22 +164,27 @@ class AgentGroup:
 
 @contextmanager
 def agent_group(
-    placement: Placement, patience_s: float | None, with_nccl: bool = False, profile: str | None = None
+    placement: Placement,
+    patience_s: float | None,
+    with_nccl: bool = False,
+    profile: str | None = None,
+    journal: Journal | None = None,
 ) -> Iterator[AgentGroup]:
     """Takes all the run's GPUs at once, waiting up to `patience_s` for them. See `Agent` for `with_nccl`.
 
     With `profile`, each agent runs under Nsight Systems, which writes to a file whose name starts so.
     """
-    resource = "GPU" if placement.backend == "cuda" else "CPU"
+    resource, journal = placement.resource, journal or Journal()
     selectors = [{"ray.io/node-id": node.id} if node.id else {} for node, _ in placement.seats]
-    with ExitStack() as cleanup:
+    with _blaming_ray(), ExitStack() as cleanup:
         bundles = placement_group([{resource: 1} for _ in selectors], bundle_label_selector=selectors)
         cleanup.callback(remove_placement_group, bundles)
-        _await_bundles(bundles, placement, resource, patience_s)
+        _await_bundles(bundles, placement, patience_s, journal)
         remote_class = ray.remote(AgentActor)
         actors = []
         for index in range(len(selectors)):
             actor = remote_class.options(
+                name=f"{journal.label} agent {index} ({bundles.id.hex()[:6]})",  # unique, as Ray demands
                 num_cpus=int(resource == "CPU"),
                 num_gpus=int(resource == "GPU"),
                 max_concurrency=2,
@@ -181,7 +193,15 @@ def agent_group(
             ).remote(logging.getLogger("orch").getEffectiveLevel())
             cleanup.callback(ray.kill, actor)
             actors.append(actor)
-        yield AgentGroup(actors, placement, with_nccl, patience_s)
+        yield AgentGroup(actors, placement, with_nccl, patience_s, journal)
+
+
+@contextmanager
+def _blaming_ray() -> Iterator[None]:
+    try:
+        yield
+    except (ray.exceptions.RayError, ConnectionError) as error:
+        raise FaultError(f"Ray failed: {error!r}. Run 'orch doctor' to test the cluster.") from error
 
 
 def _under_nsight(path: str) -> dict[str, Any]:
@@ -190,17 +210,17 @@ def _under_nsight(path: str) -> dict[str, Any]:
     return {"_nsight": {"t": "cuda,nvtx", "o": quoted, "force-overwrite": "true"}}
 
 
-def _await_bundles(bundles: Any, placement: Placement, resource: str, patience_s: float | None) -> None:
-    hosts = ", ".join(dict.fromkeys(node.host for node, _ in placement.seats))
-    wanted = f"{len(placement.seats)} free {resource} on {hosts}"
+def _await_bundles(bundles: Any, placement: Placement, patience_s: float | None, journal: Journal) -> None:
+    wanted = placement.wanted()
     started, announced = time.monotonic(), False
     while not bundles.wait(1):
+        journal.check()
         waited = time.monotonic() - started
         alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
         if lost := [node.host for node, _ in placement.seats if node.id and node.id not in alive]:
-            raise ResourceError(f"The node on {lost[0]} left the cluster while the run waited for it. Submit again.")
+            raise NodeLeftError(f"The node on {lost[0]} left the cluster while the run waited for it.")
         if patience_s and waited > patience_s:
             raise ResourceError(f"The run waited {patience_s:g} s for {wanted}. Try later, or raise --timeout.")
         if waited > _QUIET_WAIT_SECONDS and not announced:
-            _logger.warning("Waiting for %s.", wanted)
+            journal.warn(f"Waiting for {wanted}.")
             announced = True

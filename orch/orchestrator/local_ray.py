@@ -4,7 +4,6 @@ import os
 import secrets
 import site
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,9 +13,10 @@ import psutil
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
 
+from orch import processes
 from orch.home import orch_home
 
-_EXIT_SECONDS = 10
+OBJECT_STORE_BYTES = 512 << 20
 
 
 @contextmanager
@@ -70,28 +70,16 @@ class PrivateRay:
 
     def end_processes(self) -> None:
         self.note_descendants()
-        for process in self.processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        # An agent takes a moment to let go of its GPU. Orphans stay zombies until the system collects them.
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while time.monotonic() < deadline and any(map(_still_runs, psutil.wait_procs(self.processes, 0)[1])):
-            time.sleep(0.02)
-
-
-def _still_runs(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
+        processes.kill(self.processes)
 
 
 @contextmanager
-def private_ray() -> Iterator[PrivateRay]:
+def private_ray(token: str | None = None) -> Iterator[PrivateRay]:
     # Not under TMPDIR: Ray's socket paths must stay within 107 bytes.
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
     with (
         TemporaryDirectory(prefix="orch-", dir=parent, ignore_cleanup_errors=True) as folder,
-        environment({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}),
+        environment({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token or secrets.token_hex(32)}),
     ):
         AuthenticationTokenLoader.instance().reset_cache()
         private = PrivateRay(Path(folder))

@@ -3,14 +3,15 @@
 import shutil
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 from orch import events
 from orch.agents.tracing import AgentTrace
-from orch.db.recording import RunWriter
-from orch.errors import OrchError, UsageError
+from orch.db.recording import Row, RunWriter
+from orch.db.traces import trace_row
+from orch.errors import OrchError, ResourceError, UsageError
 from orch.orchestrator.group import AgentGroup
 from orch.orchestrator.trace_assembly import assemble
 from orch.plans.ir import Plan
@@ -46,12 +47,15 @@ class Observation:
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self._cleanup.close()
         cause = None if error is None else str(error) or repr(error)
-        with suppress(OrchError):  # every size is stored by now, and an earlier error says more
-            deadline = time.monotonic() + (_FAREWELL_SECONDS if error else 60)
-            readings = self._group.call("end_run", cause, deadline=deadline, late="")
-            self._writer.add_telemetry(list({gpu.uuid: gpu for gpu in readings if gpu}.values()))
-            if self._settings.nsys:
-                self._group.finish_profiles()
+        deadline = time.monotonic() + (_FAREWELL_SECONDS if error else 60)
+        try:
+            readings = self._group.call("end_run", cause, deadline=deadline, late=ResourceError("no farewell"))
+        except OrchError:  # every size is stored by now, and an earlier error says more
+            return
+        if self._settings.nsys:
+            self._group.finish_profiles()
+        if telemetry := list({gpu.uuid: gpu for gpu in readings if gpu}.values()):
+            self._writer.describe(telemetry=telemetry)
 
     def _note(self, event: events.Event) -> None:
         if event.run_id != self._writer.run_id:
@@ -62,9 +66,10 @@ class Observation:
             start = self._entered.pop(event.correlation_id).time_ns
             self._host_spans.append(HostSpan(event.name, event.rank, start, event.time_ns, event.correlation_id))
 
-    def store_trace(self, plan: Plan, size: int, parts: Sequence[AgentTrace]) -> None:
+    def trace_rows(self, plan: Plan, size: int, parts: Sequence[AgentTrace]) -> list[Row]:
+        """One, or none if the size was not traced."""
         if not parts:
-            return
+            return []
         # Times are kept in the first agent's clock, in which its own spans need no correction.
         measured = self._group.clock_offsets()
         offsets = [(offset - measured[0][0], error) for offset, error in measured]
@@ -76,5 +81,5 @@ class Observation:
         ]
         self._host_spans = []
         trace = assemble(plan, size, parts, offsets)
-        self._writer.add_trace(trace, host_spans)
         events.publish_ops(trace.spans, self._writer.run_id)
+        return [trace_row(trace, host_spans)]

@@ -4,18 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from orch.errors import PlacementError
-from orch.records import Settings
+from orch.records import Node, Settings
 from orch.words import counted, describe_placement
-
-
-class Node(NamedTuple):
-    id: str  # empty for orch's own Ray, which has not started yet
-    host: str
-    names: frozenset[str]
-    cpus: int
-    gpus: int
-    free_cpus: int
-    free_gpus: int
 
 
 class Placement(NamedTuple):
@@ -25,6 +15,15 @@ class Placement(NamedTuple):
     @property
     def agent_of_rank(self) -> tuple[int, ...]:
         return tuple(agent for agent, (_, ranks) in enumerate(self.seats) for _ in range(ranks))
+
+    @property
+    def resource(self) -> str:
+        """What each seat takes one of, by Ray's name for it."""
+        return "GPU" if self.backend == "cuda" else "CPU"
+
+    def wanted(self) -> str:
+        hosts = ", ".join(dict.fromkeys(node.host for node, _ in self.seats))
+        return f"{counted(len(self.seats), f'free {self.resource}')} on {hosts}"
 
     def summary(self) -> str:
         gpus = len(self.seats) if self.backend == "cuda" else 0

@@ -7,21 +7,29 @@ from msgspec.structs import replace
 
 from orch.agents.measure import Measurement
 from orch.plans.collectives import collective_of, shared_buffer
+from orch.plans.ir import Plan
 from orch.plans.program import Program
-from orch.records import Result
+from orch.records import Result, Trial
+
+
+def _timed(plan: Plan, size: int, dtype: str, time_us: float | None) -> Result:
+    result = Result(size_bytes=size, dtype=dtype, inplace=shared_buffer(plan) is not None)
+    if not time_us:
+        return result
+    algbw = size / time_us / 1000
+    return replace(
+        result, time_us=time_us, algbw_gbps=algbw, busbw_gbps=algbw * collective_of(plan).bus_factor(plan.ranks)
+    )
+
+
+def winner_result(plan: Plan, trial: Trial) -> Result:
+    return replace(_timed(plan, trial.size_bytes, trial.dtype, trial.time_us), candidate=trial.candidate)
 
 
 def summarise(program: Program, size: int, dtype: str, measurement: Measurement, gpus_used: int) -> Result:
     plan = program.plan
-    bus_factor = collective_of(plan).bus_factor(plan.ranks)
-
-    def gigabytes_per_second(time_us: float) -> float:
-        return size / time_us / 1000
-
-    result = Result(
-        size_bytes=size,
-        dtype=dtype,
-        inplace=shared_buffer(plan) is not None,
+    result = replace(
+        _timed(plan, size, dtype, None if measurement.wrong else measurement.time_us),
         wrong=measurement.wrong,
         threads=measurement.threads,
         exchanges=len(program.exchanges),
@@ -29,13 +37,9 @@ def summarise(program: Program, size: int, dtype: str, measurement: Measurement,
     )
     if measurement.wrong:
         return result
-    time_us = measurement.time_us
     result = replace(
         result,
-        time_us=time_us,
         p99_us=float(np.percentile(measurement.slowest_us, 99)),
-        algbw_gbps=gigabytes_per_second(time_us),
-        busbw_gbps=gigabytes_per_second(time_us) * bus_factor,
         samples=len(measurement.slowest_us),
         launches_per_sample=measurement.launches_per_sample,
         agent_times_us=tuple(map(statistics.median, measurement.samples_us)),
@@ -46,6 +50,6 @@ def summarise(program: Program, size: int, dtype: str, measurement: Measurement,
     return replace(
         result,
         nccl_time_us=nccl_us,
-        nccl_busbw_gbps=gigabytes_per_second(nccl_us) * bus_factor,
-        speedup=nccl_us / time_us if gpus_used == plan.ranks else None,
+        nccl_busbw_gbps=_timed(plan, size, dtype, nccl_us).busbw_gbps,
+        speedup=nccl_us / measurement.time_us if gpus_used == plan.ranks else None,
     )

@@ -1,147 +1,117 @@
-"""The life of one run: place it, measure each size, and record every step."""
+"""The work of one attempt at a plan: start its agents, and measure and store each size that is left."""
 
 import logging
 import math
 import time
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from orch import events
-from orch.agents.installation import require_cupy
-from orch.db.database import Database
+from orch.agents.measure import Measurement
+from orch.db.database import patiently
 from orch.db.history import find_run
-from orch.db.recording import RunWriter
+from orch.db.recording import Row, result_row
 from orch.db.trials import stored_trials
+from orch.entries import Entry
 from orch.errors import OrchError
 from orch.orchestrator.cluster import Cluster
-from orch.orchestrator.group import AgentGroup, agent_group
+from orch.orchestrator.group import WAIT_DEADLINE_SECONDS, AgentGroup, agent_group
+from orch.orchestrator.journal import RunJournal
 from orch.orchestrator.notes import method_notes
-from orch.orchestrator.observation import Observation, prepare_profiling
-from orch.orchestrator.placement import Placement, place
+from orch.orchestrator.observation import Observation
+from orch.orchestrator.placement import Placement
 from orch.orchestrator.request import resolve_sizes
 from orch.orchestrator.results import summarise
-from orch.plans.checker.verdict import examine, refusal
-from orch.plans.collectives import collective_of
+from orch.plans.checker.verdict import Checked
 from orch.plans.ir import Plan
 from orch.plans.lowering import lower
 from orch.plans.program import Program
-from orch.plans.ranges import require_in_range
 from orch.plans.tuning import best_trial
-from orch.records import Result, Run, Settings, Trial
+from orch.records import Settings, Trial
 from orch.sizes import format_size
-
-_logger = logging.getLogger(__name__)
-WAIT_DEADLINE_SECONDS = 30  # for one wait in a kernel, unless the run has a timeout
+from orch.words import counted, figure
 
 
-class Watcher:
-    """Is told how a run goes. The CLI draws its progress from this."""
+class Runner:
+    def __init__(self, plan: Plan, checked: Checked | None, settings: Settings, journal: RunJournal) -> None:
+        self._plan, self._checked, self._settings = plan, checked, settings
+        self._journal, self._writer = journal, journal.writer
 
-    def placed(self, plan: Plan, summary: str, sizes: Sequence[int]) -> None:
-        _logger.warning("%s: %s.", plan.origin, summary)
+    def run(self, cluster: Cluster, placement: Placement) -> None:
+        sizes, skipped = resolve_sizes(self._plan, self._settings, placement.backend)
+        with events.span("run", "run", run_id=self._writer.run_id):
+            self._journal.add(Entry(f"{self._plan.origin}: {placement.summary()}.", logging.WARNING))
+            self._writer.describe(skipped=skipped)
+            if sizes:
+                self._journal.add(Entry(progress=(0, len(sizes))))
+                cluster.connect(self._settings.backend != "cpu")
+                self._run_on_agents(placement, sizes)
+            else:
+                self._journal.warn("warning: none of the sizes can run with this plan, so nothing is measured.")
+            self._require_floor()
 
-    def measuring(self, size: int) -> None:
-        _logger.info("measuring %s", format_size(size))
+    def _run_on_agents(self, placement: Placement, sizes: list[int]) -> None:
+        plan, settings, writer = self._plan, self._settings, self._writer
+        with_nccl = bool(settings.baseline) and placement.backend == "cuda" and len(placement.seats) == plan.ranks
+        profile = settings.nsys and f"{settings.nsys}/orch_run{writer.run_id}"
+        with agent_group(placement, settings.timeout, with_nccl, profile, self._journal) as group:
+            program = lower(plan, group.topology, self._checked)
+            tuned = [plan.digest] if settings.tuned else []
+            trials = patiently(lambda: stored_trials(writer.database, group.setting, tuned))
+            choices = {size: best_trial(trials, size, settings.dtype) for size in sizes}
+            done = writer.placed(group.agents, group.setting)
+            writer.describe(notes=method_notes(program, group, settings, with_nccl, choices))
+            if done:
+                self._journal.warn(f"Resuming after {counted(len(done), 'finished size')}.")
+            group.call("load", program)
+            deadline = time.monotonic() + (settings.timeout or math.inf)
+            with Observation(group, settings, writer) as observation:
+                for position, (size, choice) in enumerate(choices.items()):
+                    if size in done:
+                        continue
+                    self._journal.add(Entry(f"measuring {format_size(size)}", progress=(position, len(sizes))))
+                    try:
+                        measurements = self._measure(group, size, choice, deadline)
+                        traces = observation.trace_rows(plan, size, [m.trace for m in measurements if m.trace])
+                    except OrchError as error:
+                        raise type(error)(f"At size {format_size(size)}: {error}") from error
+                    self._store(program, position, size, choice, measurements[0], group.gpus_used, traces)
 
-    def measured(self, result: Result) -> None:
-        _logger.info("%s", result)
+    def _measure(self, group: AgentGroup, size: int, choice: Trial | None, deadline: float) -> list[Measurement]:
+        settings = self._settings.with_geometry(choice.geometry) if choice else self._settings
+        left = deadline - time.monotonic() if settings.timeout else None
+        if left is not None and left <= 0:
+            raise OrchError(f"the --timeout of {settings.timeout:g} s has passed. Raise it, or run fewer sizes.")
+        return group.measure(self._plan, size, settings, left or WAIT_DEADLINE_SECONDS, left)
 
-    def ended(self, run: Run) -> None:
-        _logger.info("run %d %s", run.id, run.state)
+    def _store(
+        self,
+        program: Program,
+        position: int,
+        size: int,
+        choice: Trial | None,
+        measurement: Measurement,
+        gpus_used: int,
+        traces: list[Row],
+    ) -> None:
+        result = summarise(program, size, self._settings.dtype, measurement, gpus_used)
+        result = replace(result, candidate=choice.candidate if choice else None)
+        nccl, at_size, error = measurement.nccl, f"At size {format_size(size)}", None
+        if measurement.wrong:
+            error = f"{at_size}: {self._plan.origin} gave a wrong result: {measurement.fault}. Try 'orch check' on it."
+        elif nccl and nccl.wrong:
+            error = f"{at_size}: NCCL's own collective gave a wrong result: {nccl.fault}. Run 'orch doctor'."
+        row = result_row(position, result, measurement.samples_us, nccl.samples_us if nccl else [])
+        self._writer.add_results([row], traces, error)
+        if error:
+            raise OrchError(error)
+        self._journal.add(Entry(f"{at_size}: {figure(result.time_us)} us, busbw {figure(result.busbw_gbps)} GB/s"))
 
-
-def place_on(cluster: Cluster, ranks: int, settings: Settings) -> Placement:
-    placement = place(ranks, settings, cluster.nodes(settings.backend != "cpu"), cluster.owned)
-    if placement.backend == "cuda" and cluster.owned:
-        require_cupy()
-    return placement
-
-
-def execute_run(
-    plan: Plan, settings: Settings, tags: Sequence[str], database: Database, cluster: Cluster, watcher: Watcher
-) -> Run:
-    """A request that can never work raises, and leaves no run. Any later fault ends in a failed run."""
-    collective_of(plan)
-    checked = examine(plan) if settings.check else None
-    report = checked.report if checked else None
-    if report and report.verdict == "error":
-        writer = RunWriter(database, plan, settings, tags, None, report)
-        writer.finish("failed", refusal(report))
-        return _ended(database, writer, watcher)
-    require_in_range(plan)
-    placement = place_on(cluster, plan.ranks, settings)
-    sizes, skipped = resolve_sizes(plan, settings, placement.backend)
-    with_nccl = bool(settings.baseline) and placement.backend == "cuda" and len(placement.seats) == plan.ranks
-    if settings.nsys:
-        prepare_profiling(settings.nsys, cluster.owned)
-    writer = RunWriter(database, plan, settings, tags, placement.backend, report)
-    profile = settings.nsys and f"{settings.nsys}/orch_run{writer.run_id}"
-    try:
-        with events.span("run", "run", run_id=writer.run_id):
-            watcher.placed(plan, placement.summary(), sizes)
-            if not sizes:
-                _logger.warning("warning: none of the sizes can run with this plan, so nothing is measured.")
-            cluster.connect(settings.backend != "cpu")
-            with agent_group(placement, settings.timeout, with_nccl, profile) as group:
-                program = lower(plan, group.topology, checked)
-                trials = stored_trials(database, group.setting, [plan.digest]) if settings.tuned else []
-                choices = {size: best_trial(trials, size, settings.dtype) for size in sizes}
-                writer.placed(group.agents, skipped, method_notes(program, group, settings, with_nccl, choices))
-                group.call("load", program)
-                with Observation(group, settings, writer) as observation:
-                    _measure_sizes(program, choices, settings, group, writer, watcher, observation)
-        writer.finish("succeeded")
-    except OrchError as error:
-        writer.finish("failed", str(error))
-    except (KeyboardInterrupt, SystemExit):
-        writer.finish("cancelled")
-        _ended(database, writer, watcher)
-        raise
-    except Exception as error:
-        writer.finish("failed", f"orch itself failed: {error!r}")
-        raise
-    return _ended(database, writer, watcher)
-
-
-def _ended(database: Database, writer: RunWriter, watcher: Watcher) -> Run:
-    run = find_run(database, writer.run_id)
-    watcher.ended(run)
-    return run
-
-
-def _measure_sizes(
-    program: Program,
-    choices: dict[int, Trial | None],
-    settings: Settings,
-    group: AgentGroup,
-    writer: RunWriter,
-    watcher: Watcher,
-    observation: Observation,
-) -> None:
-    deadline = time.monotonic() + (settings.timeout or math.inf)
-    for size, tuned in choices.items():
-        try:
-            left = deadline - time.monotonic() if settings.timeout else None
-            if left is not None and left <= 0:
-                raise OrchError(f"the --timeout of {settings.timeout:g} s has passed. Raise it, or run fewer sizes.")
-            watcher.measuring(size)
-            used = (
-                replace(settings, threads=tuned.threads, split=tuned.split, packet=tuned.packet) if tuned else settings
-            )
-            measurements = group.measure(program.plan, size, used, left or WAIT_DEADLINE_SECONDS, left)
-            measurement = measurements[0]
-            result = summarise(program, size, settings.dtype, measurement, group.gpus_used)
-            result = replace(result, candidate=tuned.candidate if tuned else None)
-            nccl = measurement.nccl
-            writer.add_result(result, measurement.samples_us, nccl.samples_us if nccl else [])
-            observation.store_trace(program.plan, size, [each.trace for each in measurements if each.trace])
-            watcher.measured(result)
-            if measurement.wrong:
+    def _require_floor(self) -> None:
+        if floor := self._settings.min_busbw:
+            peak = patiently(lambda: find_run(self._writer.database, self._writer.run_id)).peak_busbw_gbps or 0
+            if peak < floor:
                 raise OrchError(
-                    f"{program.plan.origin} gave a wrong result: {measurement.fault}. Try 'orch check' on it."
+                    f"The peak bus bandwidth is {figure(peak)} GB/s, under the --min-busbw of {floor:g}. "
+                    "'orch compare' with a good run shows what changed."
                 )
-            if nccl and nccl.wrong:
-                raise OrchError(f"NCCL's own collective gave a wrong result: {nccl.fault}. Run 'orch doctor'.")
-        except OrchError as error:
-            raise type(error)(f"At size {format_size(size)}: {error}") from error

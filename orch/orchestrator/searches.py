@@ -1,20 +1,78 @@
-"""Turns what a caller wants tuned into searches."""
+"""Turns what a caller wants tuned into searches, in a form that the queue can store."""
 
+import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from orch.errors import UsageError
+import msgspec
+
+from orch.db.creation import Subject
+from orch.errors import OrchError, UsageError
 from orch.options import as_list, make_geometry
-from orch.orchestrator.request import require_ranks
-from orch.orchestrator.tuner import Search
-from orch.plans.candidates import Space, built_ins, label_plans
-from orch.plans.collectives import COLLECTIVES, collective_name
+from orch.orchestrator.placement import Placement
+from orch.orchestrator.request import require_ranks, tuning_sizes
+from orch.plans.candidates import Candidate, Space, built_ins, candidates, label_plans
+from orch.plans.collectives import COLLECTIVES, collective_name, collective_of
 from orch.plans.ir import Plan
-from orch.plans.loader import PlanLike, as_plan
-from orch.records import Settings
+from orch.plans.loader import PlanLike, as_plan, parse_plan
+from orch.plans.tuning import Tuning
+from orch.records import Settings, Trial
+
+
+class Search(NamedTuple):
+    plans: dict[str, Plan]  # by label, all of one collective and rank count
+    settings: Settings
+    space: Space
+    budget_s: float | None = None
+    fresh: bool = False  # whether stored trials are measured again
+
+    @property
+    def first(self) -> Plan:
+        return next(iter(self.plans.values()))
+
+    def candidates(self, placement: Placement) -> list[Candidate]:
+        for plan in self.plans.values():
+            collective_of(plan)
+        ranks_per_gpu = max(ranks for _, ranks in placement.seats) if placement.backend == "cuda" else None
+        return candidates(self.plans, self.space, ranks_per_gpu)
+
+    def tuning(self, setting: str, trials: list[Trial]) -> Tuning:
+        sources = {plan.digest: plan.source for plan in self.plans.values()}
+        return Tuning(self.first.collective, self.first.ranks, setting, trials, sources.__getitem__)
+
+
+class _Stored(msgspec.Struct):
+    plans: dict[str, tuple[bytes, str]]  # by label, each one's source and origin
+    space: Space
+    budget_s: float | None
+    fresh: bool
+
+
+def as_subject(search: Search) -> Subject:
+    plans = {label: (plan.source, plan.origin) for label, plan in search.plans.items()}
+    source = msgspec.msgpack.encode(_Stored(plans, search.space, search.budget_s, search.fresh))
+    name = f"tune {search.first.collective}"
+    return Subject(hashlib.sha256(source).hexdigest(), name, search.first.collective, search.first.ranks, name, source)
+
+
+def from_source(source: bytes, settings: Settings) -> Search:
+    stored = msgspec.msgpack.decode(source, type=_Stored)
+    plans = {label: parse_plan(*plan) for label, plan in stored.plans.items()}
+    return Search(plans, settings, stored.space, stored.budget_s, stored.fresh)
+
+
+def validate_on(search: Search, placement: Placement) -> None:
+    """Raises now what would otherwise fail the search when its turn came."""
+    search.candidates(placement)
+    tuning_sizes(search.first, search.settings, placement.backend)
+
+
+def require_winner(tuning: Tuning) -> None:
+    if not any(trial.time_us for trial in tuning.trials):
+        raise OrchError("No candidate gave a right result, so there is no winner. Each trial has its reason.")
 
 
 def make_space(threads: Any, split: Any, packet: Any, pattern: str | None) -> Space:

@@ -1,32 +1,31 @@
 """A tuning search: tries each candidate at each size on one group of agents, and remembers every trial."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from orch.db.database import Database
+from orch.db.database import Database, patiently
 from orch.db.trials import store_plans, store_trials, stored_trials
+from orch.entries import Entry
 from orch.errors import OrchError, OutOfMemoryError, UnsupportedError
 from orch.orchestrator.cluster import Cluster
-from orch.orchestrator.group import AgentGroup, agent_group
+from orch.orchestrator.group import WAIT_DEADLINE_SECONDS, AgentGroup, agent_group
+from orch.orchestrator.journal import Journal
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.request import out_of_bounds, tuning_sizes
-from orch.orchestrator.runner import WAIT_DEADLINE_SECONDS, place_on
-from orch.plans.candidates import Candidate, Space, candidate, candidates, own_geometry
+from orch.orchestrator.searches import Search
+from orch.plans.candidates import Candidate, candidate, own_geometry
 from orch.plans.checker.verdict import examine, refusal
-from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
 from orch.plans.lowering import lower
 from orch.plans.tuning import Tuning, winners
-from orch.records import Geometry, Settings, Trial
-from orch.words import counted
+from orch.records import Geometry, Trial
+from orch.sizes import format_size
+from orch.words import counted, figure
 
-_logger = logging.getLogger(__name__)
 _COMPILED_TOGETHER = 32  # few enough that a budget is not overrun by much
 _FINALISTS = 2
 _MARGIN = 0.98  # a finalist must beat the default by more than the noise between two timings
@@ -35,43 +34,34 @@ _CONTENDING = 1.5  # a plan this much slower than the best cannot win, and is ti
 Key = tuple[str, int, Geometry]
 
 
-class Search(NamedTuple):
-    plans: dict[str, Plan]  # by label, all of one collective and rank count
-    settings: Settings
-    space: Space
-    budget_s: float | None = None
-    fresh: bool = False  # whether stored trials are measured again
-
-
 def _key(trial: Trial) -> Key:
     return trial.plan_digest, trial.size_bytes, trial.geometry
 
 
-def list_candidates(search: Search, placement: Placement) -> list[Candidate]:
-    ranks_per_gpu = max(ranks for _, ranks in placement.seats) if placement.backend == "cuda" else None
-    return candidates(search.plans, search.space, ranks_per_gpu)
-
-
 class Tuner:
-    def __init__(self, search: Search, database: Database, cluster: Cluster) -> None:
-        self._search, self._settings, self._database, self._cluster = search, search.settings, database, cluster
-        self._first = next(iter(search.plans.values()))
-        for plan in search.plans.values():
-            collective_of(plan)
-        self.placement = place_on(cluster, self._first.ranks, self._settings)
-        self.candidates = list_candidates(search, self.placement)
-        self._sizes = tuning_sizes(self._first, self._settings, self.placement.backend)
-        self._plans = {each.plan.digest: each.plan for each in self.candidates}
+    def __init__(
+        self,
+        search: Search,
+        placement: Placement,
+        database: Database,
+        journal: Journal,
+        on_placed: Callable[[AgentGroup], object] = lambda _: None,
+    ) -> None:
+        self._search, self._settings, self._placement = search, search.settings, placement
+        self._database, self._journal, self._on_placed = database, journal, on_placed
+        self._candidates = search.candidates(placement)
+        self._sizes = tuning_sizes(search.first, self._settings, placement.backend)
+        self._plans = {each.plan.digest: each.plan for each in self._candidates}
         self._trials: dict[Key, Trial] = {}
         self._agents = ExitStack()
 
-    def run(self, report: Callable[[Trial], None]) -> Tuning:
+    def run(self, cluster: Cluster) -> Tuning:
         """Each trial is stored before it is reported, so an interrupted search resumes."""
-        _logger.warning("%s.", self.placement.summary())
+        self._journal.warn(f"{self._placement.summary()}.")
         self._deadline = time.monotonic() + (self._search.budget_s or math.inf)
         self._checked = {digest: examine(plan) for digest, plan in self._plans.items()}
-        store_plans(self._database, self._plans.values())
-        self._cluster.connect(self._settings.backend != "cpu")
+        patiently(lambda: store_plans(self._database, self._plans.values()))
+        cluster.connect(self._settings.backend != "cpu")
         with self._agents:
             self._start_agents()
             self._earlier = self._resumable()
@@ -81,22 +71,21 @@ class Tuner:
                     trial = replace(trial, best_so_far=(trial.time_us or math.inf) < best)
                     best = min(best, trial.time_us or math.inf)
                     self._trials[_key(trial)] = trial
-                    report(trial)
+                    outcome = f"{figure(trial.time_us)} us" if trial.time_us else trial.status
+                    self._journal.add(Entry(f"{trial.candidate} at {format_size(size)}: {outcome}", trial=trial))
                 for label, plan in self._search.plans.items():
                     self._confirm(label, plan, size, best)
-        if left := len(self._sizes) * len(self.candidates) - len(self._trials):
-            _logger.warning(
-                "The budget ended the search with %s to go. Run it again to resume.", counted(left, "trial")
+        if left := len(self._sizes) * len(self._candidates) - len(self._trials):
+            self._journal.warn(
+                f"The budget ended the search with {counted(left, 'trial')} to go. Run it again to resume."
             )
-        trials = list(self._trials.values())
-        return Tuning(self._first.collective, self._first.ranks, self._group.setting, trials, self._source_of)
-
-    def _source_of(self, digest: str) -> bytes:
-        return self._plans[digest].source
+        return self._search.tuning(self._group.setting, list(self._trials.values()))
 
     def _start_agents(self) -> None:
         self._agents.close()
-        self._group: AgentGroup = self._agents.enter_context(agent_group(self.placement, self._settings.timeout))
+        starting = agent_group(self._placement, self._settings.timeout, journal=self._journal)
+        self._group: AgentGroup = self._agents.enter_context(starting)
+        self._on_placed(self._group)
         self._unlowered: dict[str, str] = {}
         for digest, plan in self._plans.items():
             if self._checked[digest].report.verdict != "error":
@@ -109,19 +98,23 @@ class Tuner:
         """Only timings and wrong results are kept. Whatever else stopped a trial may have passed."""
         if self._search.fresh:
             return {}
-        stored = stored_trials(self._database, self._group.setting, self._plans, self._group.software)
+        stored = patiently(
+            lambda: stored_trials(self._database, self._group.setting, self._plans, self._group.software)
+        )
         kept = {_key(t): t for t in stored if t.dtype == self._settings.dtype and t.status in ("ok", "wrong")}
-        wanted = ((each.plan.digest, size, each.geometry) for each in self.candidates for size in self._sizes)
+        wanted = ((each.plan.digest, size, each.geometry) for each in self._candidates for size in self._sizes)
         if resumed := sum(key in kept for key in wanted):
-            _logger.warning("Resuming with %s stored earlier. --fresh measures them again.", counted(resumed, "trial"))
+            self._journal.warn(
+                f"Resuming with {counted(resumed, 'trial')} stored earlier. --fresh measures them again."
+            )
         return kept
 
     def _try_all(self, size: int) -> Iterator[Trial]:
-        for position, each in enumerate(self.candidates):
+        for position, each in enumerate(self._candidates):
             if position % _COMPILED_TOGETHER == 0 and time.monotonic() < self._deadline:
                 work = [
                     (ahead.plan.digest, size, ahead.geometry)
-                    for ahead in self.candidates[position : position + _COMPILED_TOGETHER]
+                    for ahead in self._candidates[position : position + _COMPILED_TOGETHER]
                     if (ahead.plan.digest, size, ahead.geometry) not in self._earlier
                     and not self._obstacle(ahead, size)
                 ]
@@ -135,7 +128,7 @@ class Tuner:
                 yield trial
 
     def _store(self, trials: Sequence[Trial]) -> None:
-        store_trials(self._database, self._group.setting, self._group.software, trials)
+        patiently(lambda: store_trials(self._database, self._group.setting, self._group.software, trials))
 
     def _obstacle(self, each: Candidate, size: int) -> dict[str, str] | None:
         report = self._checked[each.plan.digest].report
@@ -158,7 +151,7 @@ class Tuner:
         )
         if obstacle := self._obstacle(each, size):
             return replace(trial, **obstacle)
-        settings = replace(self._settings, threads=threads, split=split, packet=packet)
+        settings = self._settings.with_geometry(trial.geometry)
         patience = self._settings.timeout or WAIT_DEADLINE_SECONDS
         try:
             measurement, *_ = self._group.measure(each.plan, size, settings, patience, self._settings.timeout)
@@ -183,7 +176,7 @@ class Tuner:
         contends = (ranked[0].time_us or 0) < _CONTENDING * best_us
         default = own_geometry(plan)
         geometries = dict.fromkeys([*(trial.geometry for trial in ranked[: _FINALISTS if contends else 1]), default])
-        finalists = [candidate(label, plan, geometry, self.placement.backend == "cuda") for geometry in geometries]
+        finalists = [candidate(label, plan, geometry, self._placement.backend == "cuda") for geometry in geometries]
         again = [self._try(each, size) for each in finalists * (2 if contends else 1)]
         retimed = []
         for each in finalists:

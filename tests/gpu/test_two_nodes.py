@@ -7,7 +7,6 @@ from orch.db.database import Database
 from orch.db.traces import load_trace
 from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.group import agent_group
-from orch.orchestrator.runner import place_on
 from orch.plans.collectives import COLLECTIVES
 from orch.plans.layout import usable_size
 from orch.plans.lowering import lower
@@ -50,7 +49,7 @@ def test_every_two_node_sample_and_plans_for_one_node_cross_through_nccl():
     plans = [orch.load(CORPUS / name) for name in names]
     settings = Settings(share=True, nodes=2, exclude=("node2",), iters=2, warmup=0)
     # One group of agents serves them all, since starting NCCL for each would take minutes.
-    with Cluster() as cluster, agent_group(place_on(cluster, 16, settings), None) as group:
+    with Cluster() as cluster, agent_group(cluster.place(16, settings), None) as group:
         sizes = [usable_size(plan, within_bounds(plan, ODD_SIZE), 2) for plan in plans]
         for plan in plans:
             halves = tuple(2 * rank // plan.ranks for rank in range(plan.ranks))

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from cupy.cuda import runtime
 
 from orch.dtypes import DataType
-from orch.errors import ResourceError
+from orch.errors import FaultError, ResourceError
 from orch.plans.layout import Layout
 
 Enqueue = Callable[[int], None]  # puts work on the stream with this handle
+_LOST_PEER = (2, 6)  # ncclSystemError and ncclRemoteError
 
 
 class Parcel(NamedTuple):
@@ -44,7 +45,7 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except nccl_library().NcclError as error:
-        raise ResourceError(
+        raise (FaultError if error.status in _LOST_PEER else ResourceError)(
             f"NCCL failed on {socket.gethostname()}: {error}. NCCL_DEBUG=WARN makes it say why. Check that the nodes "
             "reach each other (NCCL_SOCKET_IFNAME), and that processes which share a GPU differ in NCCL_HOSTID."
         ) from error

@@ -1,4 +1,4 @@
-"""Alembic runs this with the connection that `engine.py` hands it."""
+"""Alembic runs this with the connection that `database.py` hands it."""
 
 from alembic import context
 

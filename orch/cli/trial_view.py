@@ -1,4 +1,4 @@
-"""How trials and winners look in the terminal."""
+"""How a search's trials look in the terminal."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,19 +6,21 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from orch.cli.common import options
-from orch.cli.output import notice, print_csv, print_json, print_table, say
-from orch.cli.run_view import figure
+from orch.cli.output import notice, print_csv, print_json, say
+from orch.cli.run_view import RunPrinter
+from orch.entries import Entry
+from orch.orchestrator.desk import Watcher
 from orch.plans.candidates import own_geometry
 from orch.plans.ir import Plan
-from orch.plans.tuning import SizeRange, Tuning, winners
-from orch.records import Trial
+from orch.plans.tuning import Tuning, winners
+from orch.records import Run, Trial
 from orch.sizes import format_size
-from orch.words import CPU_SETTING
+from orch.words import figure, time_unit
 
 _TRIAL_COLUMNS = ("candidate", "size_bytes", "time_us", "status", "best_so_far", "reason")
 
 
-class TrialPrinter:
+class TrialPrinter(Watcher):
     """Prints rows as they finish. For a script, --sort holds them back instead of printing them twice."""
 
     def __init__(self, as_json: bool, as_csv: bool, sort: bool) -> None:
@@ -26,13 +28,22 @@ class TrialPrinter:
         self._for_script = as_json or as_csv
         self._needs_header = True
         self._width = 0
+        self._heard: set[tuple[str, int]] = set()
 
     def begin(self, names: Sequence[str]) -> None:
         self._width = max(map(len, ["candidate", *names]))
+        self._heard.clear()
 
-    def trial(self, trial: Trial) -> None:
-        if not (self._sort and self._for_script):
-            self._row(trial)
+    def hear(self, entry: Entry) -> None:
+        if not (trial := entry.trial):
+            super().hear(entry)
+        elif (trial.candidate, trial.size_bytes) not in self._heard:  # a retry reports earlier trials again
+            self._heard.add((trial.candidate, trial.size_bytes))
+            if not (self._sort and self._for_script):
+                self._row(trial)
+
+    def ended(self, run: Run) -> None:
+        RunPrinter(self._as_json).print(run)
 
     def _row(self, trial: Trial) -> None:
         header, self._needs_header = self._needs_header, False
@@ -71,52 +82,5 @@ class TrialPrinter:
                 and trial.time_us
                 and trial is not winner
             ]
-            time = f"{figure(winner.time_us)} {_unit(tuning)}"
+            time = f"{figure(winner.time_us)} {time_unit(tuning.setting)}"
             write(f"Best at {format_size(winner.size_bytes)}: {winner.candidate}, {time}{''.join(beside)}")
-
-
-def _unit(tuning: Tuning) -> str:
-    return "CPU us" if tuning.setting.startswith(CPU_SETTING) else "us"
-
-
-def _range_row(sizes: SizeRange, winner: Trial) -> list[object]:
-    bounds = format_size(sizes.first - 1), format_size(sizes.last)
-    return [winner.dtype, *bounds, winner.candidate, format_size(winner.size_bytes), figure(winner.time_us)]
-
-
-def print_best(tunings: Sequence[Tuning], size: int | None, as_json: bool, as_csv: bool) -> list[Tuning]:
-    """Returns the tunings that had something to show."""
-    shown: list[Tuning] = []
-    flat = []
-    for tuning in tunings:
-        rows = [
-            (each, trial)
-            for dtype in sorted({trial.dtype for trial in tuning.trials})
-            for each in tuning.ranges(dtype)
-            if size is None or each.first <= size <= each.last
-            for trial in (each.winners if size is None else [tuning.best(size, dtype)])
-        ]
-        if not rows:
-            continue
-        if not (as_json or as_csv):
-            if shown:
-                say()
-            say(f"{tuning.collective} on {tuning.setting}")
-            print_table(
-                ["type", "above", "up to", "candidate", "tuned at", f"time ({_unit(tuning)})"],
-                (_range_row(each, trial) for each, trial in rows),
-                align="<>><>>",
-            )
-        shown.append(tuning)
-        flat += [
-            msgspec.to_builtins(trial)
-            | {"best_so_far": True, "from_bytes": each.first, "to_bytes": each.last}
-            | {"ranks": tuning.ranks, "setting": tuning.setting}
-            for each, trial in rows
-        ]
-    if as_json:
-        for row in flat:
-            print_json(row)
-    elif as_csv and flat:
-        print_csv(list(flat[0]), (list(row.values()) for row in flat))
-    return shown

@@ -1,0 +1,57 @@
+"""What there is to say of a run beside its results, for the terminal and for reports."""
+
+from collections.abc import Iterator
+
+from orch.records import Attempt, Run
+from orch.sizes import format_size
+from orch.words import counted, listed
+
+
+def facts_of(run: Run) -> Iterator[tuple[str, str]]:
+    if run.kind != "search":
+        yield "Plan file" if run.kind == "plan" else "Source", run.plan_path
+    yield "Created", f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    if run.results and run.method:
+        yield "Method", run.method + _sampling(run)
+    for agent in run.agents[:1]:
+        if agent.software:
+            yield "Versions", listed(agent.software)
+        if agent.nccl_settings:
+            yield "NCCL", " ".join(f"{name}={value}" for name, value in agent.nccl_settings.items())
+    for gpu in run.telemetry:
+        readings = {
+            f"{gpu.lowest_sm_mhz} to {gpu.highest_sm_mhz} MHz": gpu.lowest_sm_mhz,
+            f"up to {gpu.peak_watts or 0:.0f} W": gpu.peak_watts,
+            f"up to {gpu.peak_celsius} C": gpu.peak_celsius,
+        }
+        yield "GPU", ", ".join([gpu.uuid, *(text for text, value in readings.items() if value)])
+    for attempt in run.attempts:
+        yield f"Attempt {attempt.number}", _describe(attempt)
+    if run.kind == "plan":
+        yield "Checker", run.verdict or "skipped"
+
+
+def _sampling(run: Run) -> str:
+    for last in [result for result in run.results if result.samples][-1:]:
+        threads = f", {last.threads} threads a block" if last.threads else ""
+        return f" (at {format_size(last.size_bytes)}: {last.samples} samples of {last.launches_per_sample}{threads})"
+    return ""
+
+
+def _describe(attempt: Attempt) -> str:
+    start = f"{attempt.started_at.astimezone():%H:%M:%S}" + (f", as the Job {attempt.job}" if attempt.job else "")
+    if not attempt.finished_at:
+        return f"running since {start}"
+    cause = (attempt.cause or "It succeeded.").partition("\n")[0]
+    return f"{(attempt.finished_at - attempt.started_at).total_seconds():.0f} s from {start}. {cause}"
+
+
+def gpu_warnings(run: Run) -> Iterator[str]:
+    for gpu in run.telemetry:
+        own = sum(bool(agent.gpu and agent.gpu.uuid == gpu.uuid) for agent in run.agents)
+        if gpu.throttled_by:
+            yield f"{gpu.uuid} was throttled by {' and '.join(gpu.throttled_by)}, so times may be too long."
+        if (gpu.most_processes or 0) > own:
+            yield f"{gpu.uuid} was also in use by another process, so times may be too long."
+        if gpu.ecc_errors:
+            yield f"{gpu.uuid} had {counted(gpu.ecc_errors, 'ECC error')} during the run. Have it checked."

@@ -1,0 +1,49 @@
+"""The row through which a database's one dispatcher announces itself."""
+
+import msgspec
+import sqlalchemy as sa
+
+from orch import processes
+from orch.db.database import Database
+from orch.db.tables import service as table
+from orch.records import Service
+
+
+def _read(database: Database, connection: sa.Connection) -> tuple[Service | None, bool]:
+    """The announced service, and whether it is alive."""
+    query = sa.select(table.c.record, database.has_lapsed(table.c.heartbeat), database.now - table.c.heartbeat)
+    if not (row := connection.execute(query).first()):
+        return None, False
+    service = msgspec.convert(row[0] | {"silent_s": round(float(row[2]), 1)}, Service)
+    return service, bool(processes.find(service.process)) if processes.is_local(service.process) else not row[1]
+
+
+def live_service(database: Database) -> Service | None:
+    with database.transaction() as connection:
+        service, alive = _read(database, connection)
+    return service if alive else None
+
+
+def announced_by(database: Database, process: str) -> Service | None:
+    """Whether or not that process is still alive."""
+    with database.transaction() as connection:
+        service, _ = _read(database, connection)
+    return service if service and service.process == process else None
+
+
+def announce(database: Database, service: Service) -> bool:
+    """Renews the row, or takes it from a dead service. False if a live one holds it."""
+    values = {"process": service.process, "record": msgspec.to_builtins(service), "heartbeat": database.now}
+    with database.transaction() as connection:
+        if connection.execute(table.update().where(table.c.process == service.process).values(values)).rowcount:
+            return True
+        holder, alive = _read(database, connection)
+        if holder and not alive:
+            connection.execute(table.delete().where(table.c.process == holder.process))
+        taking = database.insert_if_new(table).values(id=1, **values).returning(table.c.id)
+        return connection.scalar(taking) is not None
+
+
+def withdraw(database: Database, process: str) -> None:
+    with database.transaction() as connection:
+        connection.execute(table.delete().where(table.c.process == process))

@@ -1,0 +1,67 @@
+"""Follows a run that another process carries out, through the database."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from orch import events
+from orch.db.attempts import reap
+from orch.db.database import Database, patiently
+from orch.db.history import find_run
+from orch.db.journal import read_entries
+from orch.db.queue import state_of
+from orch.entries import Entry
+from orch.errors import OrchError
+from orch.orchestrator.service.status import waits_for
+from orch.records import UNFINISHED, Run
+
+_logger = logging.getLogger(__name__)
+_POLL_SECONDS = 0.3
+_FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 3, 30
+
+
+def follow(database: Database, run_id: int, listener: Callable[[Entry], None], deadline: float = math.inf) -> Run:
+    """Replays its journal from the start, and returns the run once it has finished."""
+    last_entry, reason, notice_due = 0, None, time.monotonic() + _FIRST_NOTICE_SECONDS
+
+    def poll() -> tuple[str | None, dict[int, Entry]]:
+        reap(database)
+        # In this order, no entry of a finished run is missed.
+        return state_of(database, run_id), read_entries(database, run_id, last_entry)
+
+    while True:
+        state, entries = patiently(poll)
+        for entry in entries.values():
+            listener(entry)
+        last_entry = max(entries, default=last_entry)
+        if state not in UNFINISHED:
+            return patiently(lambda: find_run(database, run_id))
+        if time.monotonic() > deadline:
+            raise OrchError(f"Run {run_id} is still {state}, and goes on. Wait again, or 'orch cancel {run_id}'.")
+        if state == "queued" and time.monotonic() > notice_due:
+            notice_due, told = time.monotonic() + _NOTICE_SECONDS, reason
+            if (reason := patiently(lambda: waits_for(database, run_id))) and reason != told:
+                _logger.warning("Run %d waits for %s.", run_id, reason)
+        time.sleep(_POLL_SECONDS)
+
+
+class EventRelay:
+    """Publishes a Job's events here. Each enter gets its exit, even if the Job died first."""
+
+    def __init__(self) -> None:
+        self._entered: dict[int, events.Event] = {}
+
+    def hear(self, entry: Entry) -> None:
+        for event in entry.events:
+            if event.phase == "enter":
+                self._entered[event.correlation_id] = event
+            else:
+                self._entered.pop(event.correlation_id, None)
+            events.publish(event)
+
+    def close(self) -> None:
+        for event in reversed(self._entered.values()):
+            events.publish(replace(event, phase="exit", time_ns=time.time_ns(), error="its attempt was cut short"))

@@ -1,0 +1,88 @@
+"""Work's link to whoever asked for it: it carries what the work says, and tells the work when to stop."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Self
+
+from orch.db.recording import RunWriter
+from orch.entries import Entry, log_entry
+from orch.errors import DatabaseError, SupersededError
+from orch.events import Event
+
+Listener = Callable[[Entry], None]
+_logger = logging.getLogger(__name__)
+_BEAT_SECONDS = 1
+
+
+class Journal:
+    """For work that has no stored run."""
+
+    label = "orch"  # how its agents' names start
+
+    def __init__(self, listener: Listener = log_entry) -> None:
+        self._listener = listener
+
+    def add(self, entry: Entry) -> None:
+        self._listener(entry)
+
+    def warn(self, text: str) -> None:
+        self.add(Entry(text, logging.WARNING))
+
+    def check(self) -> None:
+        """Raises `SupersededError` if the work is no longer wanted. Whatever waits calls this."""
+
+
+class RunJournal(Journal):
+    """While it is entered, a thread stores its entries, with the attempt's heartbeat."""
+
+    def __init__(self, writer: RunWriter, listener: Listener) -> None:
+        super().__init__(listener)
+        self.writer, self.label = writer, f"run {writer.run_id}"
+        self._entries: list[Entry] = []
+        self._events: list[Event] = []
+        self._lock = threading.Lock()
+        self._leaving, self._superseded = threading.Event(), False
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leaving.set()
+        self._thread.join()
+
+    def add(self, entry: Entry) -> None:
+        with self._lock:
+            self._entries.append(entry)
+        super().add(entry)
+
+    def relay(self, event: Event) -> None:
+        with self._lock:
+            self._events.append(event)
+
+    def check(self) -> None:
+        if self._superseded:
+            raise SupersededError
+
+    def unstored(self) -> list[Entry]:
+        with self._lock:
+            if self._events:
+                self._entries.append(Entry(events=tuple(self._events)))
+                self._events.clear()
+            return list(self._entries)
+
+    def _beat(self) -> None:
+        while not self._leaving.wait(_BEAT_SECONDS):
+            entries = self.unstored()
+            try:
+                self.writer.beat(entries)
+            except SupersededError:
+                self._superseded = True
+                return
+            except DatabaseError as error:
+                _logger.debug("no heartbeat: %s", error)
+            else:
+                with self._lock:
+                    del self._entries[: len(entries)]

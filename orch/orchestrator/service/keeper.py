@@ -1,0 +1,144 @@
+"""Keeps the dispatcher, and orch's own Ray, running. Everything that the service starts descends from this process."""
+
+import ctypes
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, suppress
+
+import psutil
+
+from orch import processes
+from orch.agents import nvml
+from orch.errors import OrchError, ResourceError, UsageError
+from orch.orchestrator.local_ray import OBJECT_STORE_BYTES, private_ray
+from orch.orchestrator.service.config import SUPERSEDED, ServiceFolder
+from orch.orchestrator.service.logs import log_to_stderr
+from orch.orchestrator.service.release import release_runs
+
+_logger = logging.getLogger("orch")
+_LOOPBACK = "127.0.0.1"
+_USUAL_DASHBOARD_PORT = 8265
+_PAUSE_SECONDS = 0.5
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+def _spawn(command: list[str], stdout: int | None = None) -> subprocess.Popen[bytes]:
+    """The child dies with this process, even by SIGKILL."""
+    return subprocess.Popen(
+        command,
+        stdout=stdout,
+        start_new_session=True,
+        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL.value),
+    )
+
+
+def _free_port(wanted: int | None, usual: int = 0) -> int:
+    for port in (usual, 0) if wanted is None else (wanted,):
+        with suppress(OSError), socket.create_server((_LOOPBACK, port)) as listener:
+            return int(listener.getsockname()[1])
+    raise UsageError(f"Port {wanted} is taken, or not yours to use. Choose another, or 0 for any free one.")
+
+
+def _answers(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((_LOOPBACK, port)) == 0
+
+
+def _vital_parts(parent: psutil.Process) -> dict[str, psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        return {child.name(): child for child in parent.children() if child.name() in ("raylet", "gcs_server")}
+    return {}
+
+
+def _collect_orphans(but: int) -> None:
+    with suppress(ChildProcessError):
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != but:
+            os.waitpid(ended.si_pid, 0)
+
+
+class Keeper:
+    def __init__(self, folder: ServiceFolder) -> None:
+        self._folder, self._config, self._identity = folder, folder.read_config(), processes.identify()
+        self._stopping = threading.Event()
+        self._ray: list[psutil.Process] = []  # those without which orch's own Ray is lost
+        signal.signal(signal.SIGTERM, lambda *_: self._stopping.set())
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans of Ray stay traceable
+
+    def run(self) -> None:
+        while not self._stopping.is_set():
+            with ExitStack() as cleanup:
+                self._keep_dispatcher(self._config.address or self._start_ray(cleanup))
+                if self._stopping.is_set():
+                    release_runs(self._config, self._identity)
+                elif self._folder.ready.exists():
+                    _logger.warning("Ray ended. Starting it again.")
+                else:
+                    raise ResourceError("Ray ended as it started.")
+
+    def _start_ray(self, cleanup: ExitStack) -> str:
+        private = cleanup.enter_context(private_ray(self._folder.read_token()))
+        cleanup.enter_context(private.starting())  # for the dispatcher too, and all that is born meanwhile
+        port, dashboard = _free_port(0), _free_port(self._config.dashboard_port, _USUAL_DASHBOARD_PORT)
+        options = {
+            "node-ip-address": _LOOPBACK,
+            "port": port,
+            "dashboard-host": _LOOPBACK,
+            "dashboard-port": dashboard,
+            "metrics-export-port": _free_port(self._config.metrics_port),
+            "num-gpus": nvml.visible_gpu_count(),
+            "object-store-memory": OBJECT_STORE_BYTES,
+            "temp-dir": private.folder,
+            "include-dashboard": "true",
+            # Fixed ports would collide with another Ray on this machine.
+            **dict.fromkeys(("dashboard-agent-listen-port", "min-worker-port", "max-worker-port"), 0),
+            "ray-client-server-port": _free_port(0),
+        }
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", *flags]
+        head = psutil.Process(_spawn(start, subprocess.DEVNULL).pid)
+        self._ray = [head]
+        while self._should_go_on():
+            # `ray start` ends when one of its processes fails, but not when one is asked to stop.
+            if _answers(dashboard) and "raylet" in (parts := _vital_parts(head)):
+                self._ray += parts.values()
+                break
+        return f"{_LOOPBACK}:{port}"
+
+    def _should_go_on(self) -> bool:
+        """After a pause."""
+        return not self._stopping.wait(_PAUSE_SECONDS) and all(map(processes.still_runs, self._ray))
+
+    def _keep_dispatcher(self, address: str) -> None:
+        while self._should_go_on():
+            dispatcher = _spawn(self._folder.command("dispatcher", address, self._identity))
+            while self._should_go_on() and dispatcher.poll() is None:
+                _collect_orphans(but=dispatcher.pid)
+            status = dispatcher.poll()
+            dispatcher.kill()
+            dispatcher.wait()
+            if status == SUPERSEDED or (status is not None and not self._folder.ready.exists()):
+                self._stopping.set()  # it has logged why
+            elif status is not None:
+                _logger.warning("The dispatcher ended with status %d. Starting it again.", status)
+
+
+def main() -> int:
+    log_to_stderr()
+    try:
+        Keeper(ServiceFolder(sys.argv[1])).run()
+    except OrchError as error:
+        _logger.error("error: %s", error)
+        return 1
+    finally:
+        processes.kill(psutil.Process().children(recursive=True))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

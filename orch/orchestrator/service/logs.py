@@ -1,0 +1,17 @@
+"""How the service's processes write to their logs."""
+
+import logging
+
+from orch.words import printable
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, super().format(record).split("\n")))
+
+
+def log_to_stderr() -> None:
+    handler, logger = logging.StreamHandler(), logging.getLogger("orch")
+    handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)

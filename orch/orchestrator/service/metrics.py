@@ -1,0 +1,41 @@
+"""Run counts and bandwidth, as Ray metrics."""
+
+from typing import get_args
+
+from ray.util.metrics import Gauge
+
+from orch.db.database import Database
+from orch.db.filters import Filters
+from orch.db.history import select_runs
+from orch.db.queue import count_by_state
+from orch.records import State
+from orch.words import printable
+
+_RECENT_RUNS = 50  # bounds the number of series
+_LABELS = ("plan", "digest", "collective", "ranks", "backend", "gpu")
+
+
+class Metrics:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._runs = Gauge("orch_runs", "Stored runs.", ("state",))
+        self._busbw = Gauge("orch_busbw_gbps", "The peak bus bandwidth of a plan's latest run.", _LABELS)
+        self._counts: dict[str, int] = {}
+        self._peaks: dict[tuple[str, ...], float] = {}
+
+    def refresh(self) -> None:
+        counts = count_by_state(self._database)
+        if counts["succeeded"] != self._counts.get("succeeded"):
+            self._peaks = {}
+            for run in select_runs(self._database, Filters(state="succeeded").conditions(), _RECENT_RUNS):
+                if run.kind == "plan" and run.peak_busbw_gbps is not None:
+                    labels = (run.plan, run.plan_digest[:8], run.collective, run.ranks, run.backend, run.gpu_models)
+                    self._peaks.setdefault(tuple(printable(str(each)) for each in labels), run.peak_busbw_gbps)
+        self._counts = {state: counts[state] for state in get_args(State)}
+
+    def publish(self) -> None:
+        """Ray forgets a gauge that is not set again between two of its exports."""
+        for state, count in self._counts.items():
+            self._runs.set(count, {"state": state})
+        for labels, peak in self._peaks.items():
+            self._busbw.set(peak, dict(zip(_LABELS, labels, strict=True)))
