@@ -12,17 +12,17 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.servers import ORCH, orch_output
 from orch.agents.nvml import visible_gpu_count
 
 PLAN = Path(__file__).parents[1] / "examples" / "allreduce_direct_n16.json"
-ORCH = (sys.executable, "-m", "orch")
 MIB = 1 << 20
 
 
 def timed(*arguments: str) -> tuple[float, str]:
     started = time.perf_counter()
-    done = subprocess.run([*ORCH, *arguments], check=True, capture_output=True, text=True)
-    return time.perf_counter() - started, done.stdout
+    output = orch_output(*arguments)
+    return time.perf_counter() - started, output
 
 
 def peak_gpu_bytes(*arguments: str) -> int:

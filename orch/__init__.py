@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from orch.agents.communicator import unique_id as unique_id
     from orch.agents.dispatching import dispatch as dispatch
     from orch.agents.execution import execute as execute
+    from orch.analysis.comparison import compare as compare
     from orch.annotation import annotate as annotate
     from orch.db.history import runs as runs
     from orch.errors import OrchError as OrchError
@@ -48,6 +49,7 @@ _MODULES = {
     "annotate": "annotation",
     "cancel": "orchestrator.submission",
     "check": "plans.checker.verdict",
+    "compare": "analysis.comparison",
     "dispatch": "agents.dispatching",
     "execute": "agents.execution",
     "load": "plans.loader",

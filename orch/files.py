@@ -1,4 +1,4 @@
-"""Writing users' files."""
+"""Reading and writing users' files."""
 
 import os
 from collections.abc import Iterable
@@ -6,6 +6,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from orch.errors import UsageError
+
+
+def read_file(
+    path: str | os.PathLike[str], limit: int, advice: str, failure: type[UsageError] = UsageError
+) -> tuple[bytes, str]:
+    """A file's bytes, and its path as messages give it. `advice` is for a file over the limit."""
+    origin = os.fsencode(path).decode(errors="replace")
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise failure(f"{origin}: cannot read the file: {error.strerror}. Check the path.") from None
+    if len(data) > limit:
+        raise failure(f"{origin}: the file is over the limit of {limit >> 20} MiB. {advice}")
+    return data, origin
 
 
 def write_file(path: str | os.PathLike[str], content: bytes | Iterable[bytes]) -> None:

@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.in_process import KEEP_STREAMS_CONCURRENT
+from benchmarks.servers import postgres_programs, postgres_server, ray_nodes
 from orch.agents.nvml import visible_gpu_count
 
 settings.register_profile(
@@ -50,6 +52,41 @@ def database(tmp_path, monkeypatch):
     return tmp_path / "orch.db"
 
 
+def require(found, what):
+    """CI installs everything, so there a missing program is a failure."""
+    if not found:
+        (pytest.fail if os.environ.get("ORCH_TEST_EVERYTHING") else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    require(postgres_programs() and find_spec("psycopg"), "a PostgreSQL server's programs, such as pg_ctl, and psycopg")
+    with postgres_server() as server:
+        yield server
+
+
+def new_database(kind, request, folder):
+    return request.getfixturevalue("postgres").new_database() if kind == "postgres" else f"sqlite:///{folder}/orch.db"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def either_database(request, database, tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCH_DB_URL", url := new_database(request.param, request, tmp_path))
+    return url
+
+
+@contextmanager
+def browser_page():
+    """Headless Chromium, which can resolve no name, and so reaches nothing beyond loopback."""
+    require(find_spec("playwright") and (program := shutil.which("chromium")), "chromium on the PATH, and playwright")
+    from playwright.sync_api import sync_playwright
+
+    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=[*flags, "--no-proxy-server"])
+        yield browser.new_page(viewport={"width": 1500, "height": 700})
+
+
 @pytest.fixture
 def saved(tmp_path):
     def save(plan, name=None):
@@ -77,25 +114,10 @@ def cli_json(*arguments, **options):
 
 @contextmanager
 def ray_cluster(*nodes):
-    """Real Ray nodes on loopback. Each is given as its arguments, with `env` for its processes' variables."""
-    from ray.cluster_utils import Cluster
-
-    from orch.orchestrator.local_ray import environment, private_ray
-
-    with private_ray() as private:
-        with private.starting(), environment({"RAY_TMPDIR": str(private.folder)}):
-            cluster = Cluster()
-            for number, node in enumerate(nodes):
-                arguments = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "node_name": f"node{number}"} | node
-                if number == 0:
-                    arguments |= {"include_dashboard": False}
-                with environment(arguments.pop("env", {})):
-                    cluster.add_node(**arguments)
-        try:
-            yield cluster.address
-        finally:
-            private.note_descendants()
-            cluster.shutdown()
+    with ray_nodes() as cluster:
+        for node in nodes:
+            cluster.add(node)
+        yield cluster.address
 
 
 def gpu_node(claims=1, device="0"):

@@ -179,3 +179,10 @@ def test_tuning_from_python_and_unlike_placements_stay_apart(tmp_path):
     with orch.dispatch(tuning=tmp_path / "cpu.json"):
         plan, geometry = current().choose("allgather", (0, 0), 4096, "float16")
     assert (plan.name, geometry) == ("allgather_packet_n2", Geometry(1024))
+
+
+def test_a_peak_under_the_floor_fails_the_run_and_keeps_its_results(saved):
+    arguments = ("submit", saved(FAMILIES["put"]), "--size", "4K", *QUICK, "--retries", 1, "--min-busbw")
+    (slow,), (fast,) = cli_json(*arguments, 1e6, status=1), cli_json(*arguments, 1e-9)
+    assert "under the --min-busbw of 1e+06" in slow["error"] and len(slow["results"]) == len(slow["attempts"]) == 1
+    assert fast["state"] == "succeeded"

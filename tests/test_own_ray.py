@@ -77,6 +77,8 @@ def test_an_interrupted_run_is_cancelled_with_its_finished_sizes_and_leaves_no_p
         ("--iters 0", "--iters is 0"),
         ("--threads 100", "multiple of 32"),
         ("--timeout nan", "--timeout is nan"),
+        ("--min-busbw -1", "--min-busbw is -1"),
+        ("--retries 1000", "--retries is 1000"),
         ("--packet ll128", "ll16 or ll8"),
         ("--tag 12", "mistaken for a run's id"),
         ("--share --exclusive", "Leave one out"),

@@ -37,11 +37,12 @@ def test_spans_carry_bytes_peer_and_round():
     assert puts[["round", "bytes", "peer"]].tolist() == [(0, 1024, 1), (1, 1024, 1), (2, 512, 1)]
 
 
-def test_a_full_buffer_counts_what_it_drops(monkeypatch):
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_full_buffer_counts_what_it_drops(monkeypatch, backend):
     plan = FAMILIES["pipeline and semaphores"]
-    whole = trace_of(plan, 1 << 16, "cpu")
+    whole = trace_of(plan, 1 << 16, backend)
     monkeypatch.setattr(stamping, "MOST_STAMPS", 40)
-    cut = trace_of(plan, 1 << 16, "cpu")
+    cut = trace_of(plan, 1 << 16, backend)
     assert 0 < len(cut.spans) < 100 and len(cut.spans) + cut.dropped == len(whole.spans)
     assert explain(cut).dropped == cut.dropped
 

@@ -1,10 +1,38 @@
-"""What there is to say of a run beside its results, for the terminal and for reports."""
+"""What there is to say of a run, for the terminal and for reports."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from orch.records import Attempt, Run
+from orch.records import Attempt, Result, Run
 from orch.sizes import format_size
-from orch.words import counted, listed
+from orch.words import counted, describe_placement, figure, listed
+
+
+def placement_of(run: Run) -> str:
+    if not run.agents:
+        return counted(run.ranks, "rank")
+    return describe_placement(run.ranks, run.gpus_used, run.nodes) + (f" ({run.gpu_models})" if run.gpu_models else "")
+
+
+def result_table(run: Run) -> tuple[list[str], list[list[object]]]:
+    columns: dict[str, Callable[[Result], object]] = {
+        "size (B)": lambda result: result.size_bytes,
+        "size": lambda result: format_size(result.size_bytes),
+        "type": lambda result: result.dtype,
+        "place": lambda result: "in" if result.inplace else "out",
+        "CPU time (us)" if run.backend == "cpu" else "time (us)": lambda result: figure(result.time_us),
+        "p99 (us)": lambda result: figure(result.p99_us),
+        "algbw (GB/s)": lambda result: figure(result.algbw_gbps),
+        "busbw (GB/s)": lambda result: figure(result.busbw_gbps),
+        "#wrong": lambda result: result.wrong,
+    }
+    optional: dict[str, Callable[[Result], object]] = {
+        "candidate": lambda result: result.candidate if run.kind != "plan" else None,
+        "crossed (B)": lambda result: result.crossing_bytes,
+        "NCCL (us)": lambda result: figure(result.nccl_time_us),
+        "speed-up": lambda result: result.speedup and f"{result.speedup:.2f}x",
+    }
+    columns |= {title: cell for title, cell in optional.items() if any(map(cell, run.results))}
+    return list(columns), [[cell(result) for cell in columns.values()] for result in run.results]
 
 
 def facts_of(run: Run) -> Iterator[tuple[str, str]]:

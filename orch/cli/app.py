@@ -7,7 +7,22 @@ from typing import Annotated, Any
 import typer
 
 import orch
-from orch.cli import check, doctor, history, imports, plan, queue, service, submit, tracing, tune
+from orch.cli import (
+    check,
+    compare,
+    doctor,
+    history,
+    imports,
+    plan,
+    prune,
+    queue,
+    report,
+    service,
+    sql,
+    submit,
+    tracing,
+    tune,
+)
 from orch.cli.common import with_globals
 from orch.cli.password import hide_password
 
@@ -63,6 +78,10 @@ for command in (
     history.runs,
     history.show,
     submit.rerun,
+    compare.compare,
+    report.report,
+    sql.sql,
+    prune.prune,
     tune.tune,
     tune.best,
     tracing.trace,
@@ -79,6 +98,7 @@ for command in (
 for plan_command in (plan.new, plan.algos, plan.show, plan.convert):
     plan_app.command()(with_globals(plan_command))
 import_app.command()(with_globals(imports.npkit))
+import_app.command("nccl-tests")(with_globals(imports.nccl_tests))
 app.add_typer(plan_app, name="plan")
 app.add_typer(import_app, name="import")
 

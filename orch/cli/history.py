@@ -1,7 +1,7 @@
 """The commands that read stored runs."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
@@ -46,12 +46,15 @@ class FilterOptions:
 def _row(run: Run) -> list[object]:
     return [
         *(run.id, run.state, run.plan, run.plan_digest[:8], run.collective, run.ranks, run.backend, run.gpus_used),
-        *(len(run.results), None if run.backend == "cpu" else figure(run.peak_busbw_gbps)),
+        *(
+            len({result.size_bytes for result in run.results}),
+            None if run.backend == "cpu" else figure(run.peak_busbw_gbps),
+        ),
         *(f"{run.created_at.astimezone():%Y-%m-%d %H:%M}", ",".join(run.tags)),
     ]
 
 
-def print_run_table(found: Iterator[Run]) -> int:
+def print_run_table(found: Iterable[Run]) -> int:
     """Returns how many there were."""
     if rows := list(map(_row, found)):
         print_table([*_COLUMNS, "peak busbw (GB/s)", "started", "tags"], rows, align="><<<<><>>>")

@@ -4,6 +4,7 @@ import csv
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import msgspec
 
@@ -39,5 +40,5 @@ def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
             return cell
         return f"'{printable(cell)}" if cell.lstrip().startswith(("=", "+", "-", "@")) else printable(cell)
 
-    csv.writer(sys.stdout, lineterminator="\n").writerows(map(as_text, row) for row in (header, *rows) if row)
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(as_text, row) for row in chain([header], rows) if row)
     sys.stdout.flush()

@@ -1,12 +1,10 @@
 """How a run looks in the terminal."""
 
-from collections.abc import Callable
-
-from orch.analysis.run_facts import facts_of, gpu_warnings
+from orch.analysis.run_facts import facts_of, gpu_warnings, placement_of, result_table
 from orch.cli.output import notice, print_json, print_table, say
-from orch.records import Finding, Result, Run
+from orch.records import Finding, Run
 from orch.sizes import format_size
-from orch.words import describe_placement, figure
+from orch.words import figure
 
 
 class RunPrinter:
@@ -31,12 +29,11 @@ def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
     tags = f", tags: {', '.join(run.tags)}" if run.tags else ""
     say(f"Run {run.id} {run.state}: {run.plan} ({run.collective}, plan {run.plan_digest[:8]}{tags})")
     if run.agents:
-        say(
-            describe_placement(run.ranks, run.gpus_used, run.nodes) + (f" ({run.gpu_models})" if run.gpu_models else "")
-        )
+        say(placement_of(run))
     if run.results:
         say()
-        _print_results(run)
+        header, rows = result_table(run)
+        print_table(header, rows, align=">" * len(header))
     for skipped in run.skipped:
         say(f"skipped {format_size(skipped.size_bytes)}: {skipped.reason}")
     notes = list(run.notes)
@@ -65,29 +62,6 @@ def print_findings(findings: list[Finding]) -> None:
         say(f"  {finding.severity}: {finding.kind}: {first}")
         for line in rest:
             say(f"    {line}")
-
-
-def _print_results(run: Run) -> None:
-    columns: dict[str, Callable[[Result], object]] = {
-        "size (B)": lambda result: result.size_bytes,
-        "size": lambda result: format_size(result.size_bytes),
-        "type": lambda result: result.dtype,
-        "place": lambda result: "in" if result.inplace else "out",
-        "CPU time (us)" if run.backend == "cpu" else "time (us)": lambda result: figure(result.time_us),
-        "p99 (us)": lambda result: figure(result.p99_us),
-        "algbw (GB/s)": lambda result: figure(result.algbw_gbps),
-        "busbw (GB/s)": lambda result: figure(result.busbw_gbps),
-        "#wrong": lambda result: result.wrong,
-    }
-    optional: dict[str, Callable[[Result], object]] = {
-        "candidate": lambda result: run.kind != "plan" and result.candidate,
-        "crossed (B)": lambda result: result.crossing_bytes,
-        "NCCL (us)": lambda result: figure(result.nccl_time_us),
-        "speed-up": lambda result: result.speedup and f"{result.speedup:.2f}x",
-    }
-    columns |= {title: cell for title, cell in optional.items() if any(map(cell, run.results))}
-    rows = ([cell(result) for cell in columns.values()] for result in run.results)
-    print_table(list(columns), rows, align=">" * len(columns))
 
 
 def _print_details(run: Run) -> None:

@@ -75,13 +75,17 @@ def runs_of_plan(database: Database, digest: str, limit: int) -> list[Run]:
 
 
 def select_runs(database: Database, conditions: Sequence[sa.ColumnElement[bool]], limit: int | None) -> Iterator[Run]:
-    """Newest first. Reads a page at a time, so that a slow consumer holds no lock."""
     if limit is not None and limit < 1:
         raise UsageError(f"The limit is {limit}. Give 1 or more.")
     reap(database)
     query = sa.select(runs_table.c.id).where(*conditions).order_by(runs_table.c.id.desc())
     with database.transaction() as connection:
         ids = list(connection.scalars(query.limit(limit and min(limit, LARGEST_INTEGER))))
+    return read_runs(database, ids)
+
+
+def read_runs(database: Database, ids: list[int]) -> Iterator[Run]:
+    """Newest first. Reads a page at a time, so that a slow consumer holds no lock."""
     for start in range(0, len(ids), _RUNS_PER_PAGE):
         yield from _read_page(database, ids[start : start + _RUNS_PER_PAGE])
 

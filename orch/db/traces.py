@@ -39,6 +39,8 @@ def traced_sizes(database: Database, run: Run, size: int | None) -> list[int]:
         sizes = list(connection.scalars(query))
     if not sizes and not run.settings.trace:
         raise UsageError(f"Run {run.id} was not traced. Submit its plan again with --trace.")
+    if not sizes and (run.results or run.kind == "import"):
+        raise UsageError(f"The traces of run {run.id} were pruned. Submit its plan again with --trace.")
     if not sizes:
         raise UsageError(f"Run {run.id} has no trace, since it finished no size. 'orch show {run.id}' says why.")
     if size is not None and size not in sizes:

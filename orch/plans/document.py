@@ -7,9 +7,9 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
+from orch import files
 from orch.errors import PlanError
 from orch.plans.limits import MAX_COUNT, MAX_FILE_BYTES, MAX_NESTING
 
@@ -18,18 +18,7 @@ _PLAN_START = re.compile(r'\A\s*\{|(?<![^\r\n])\{(?=\s*")')
 
 
 def read_file(path: str | os.PathLike[str]) -> tuple[bytes, str]:
-    """A file's bytes, and its path as messages give it."""
-    origin = os.fsencode(path).decode(errors="replace")
-    try:
-        with Path(path).open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise PlanError(f"{origin}: cannot read the file: {error.strerror}. Check the path.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise PlanError(
-            f"{origin}: the file is over the limit of {MAX_FILE_BYTES >> 20} MiB. Save it without indentation."
-        )
-    return data, origin
+    return files.read_file(path, MAX_FILE_BYTES, "Save it without indentation.", PlanError)
 
 
 def parse_document(data: bytes, origin: str) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import pytest
 
 import orch
 from orch.analysis.explanation import explain
-from orch.plans import stamping
 from orch.plans.program import Topology
 from tests.conftest import cli, cli_json
 from tests.samples import FAMILIES
@@ -29,14 +28,6 @@ def test_explain_names_a_delayed_rank_and_otherwise_none(algo):
     explained = explain(trace_of(delayed(algo, 4, 2, 30), 1 << 20, "cuda"))
     assert explained.slow_rank == 2
     assert max(explained.critical_path, key=lambda leg: leg.time_us).rank == 2
-
-
-def test_a_full_buffer_counts_what_it_drops(monkeypatch):
-    plan = FAMILIES["pipeline and semaphores"]
-    whole = trace_of(plan, 1 << 16, "cuda")
-    monkeypatch.setattr(stamping, "MOST_STAMPS", 40)
-    cut = trace_of(plan, 1 << 16, "cuda")
-    assert 0 < len(cut.spans) < 100 and len(cut.spans) + cut.dropped == len(whole.spans)
 
 
 def test_a_run_has_compile_events_and_telemetry_that_sees_another_process(tmp_path, monkeypatch):

@@ -27,12 +27,20 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         return Database(self.db_url)
 
 
+class Remains(msgspec.Struct, frozen=True):
+    """What a keeper would leave behind if it were killed."""
+
+    processes: list[str]
+    ray_folder: str | None
+
+
 class ServiceFolder:
     def __init__(self, path: str | Path | None = None) -> None:
         self.path = Path(path) if path else orch_home() / "service"
         self.log, self.lock, self.token = self.path / "log", self.path / "lock", self.path / "token"
         self.keeper = self.path / "keeper"  # its identity
         self.ready = self.path / "ready"  # exists once this keeper's dispatcher has announced itself
+        self.remains = self.path / "remains.json"
         self.config = self.path / "config.json"
 
     def create(self) -> Self:

@@ -1,12 +1,14 @@
 """`up` and `down`."""
 
 import os
+import shutil
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import msgspec
 import psutil
 from filelock import FileLock
 
@@ -14,7 +16,7 @@ from orch import processes
 from orch.db.database import Database
 from orch.db.service import live_service
 from orch.errors import ResourceError, UsageError
-from orch.orchestrator.service.config import Config, ServiceFolder
+from orch.orchestrator.service.config import Config, Remains, ServiceFolder
 from orch.records import Service
 
 _START_SECONDS = 180
@@ -123,6 +125,11 @@ def _stop(folder: ServiceFolder) -> bool:
 
         if not release_runs(folder.read_config(), identity):
             return False  # the home is shared with the machine where it still runs
-    for file in (folder.config, folder.keeper, folder.ready):
+    if folder.remains.exists():
+        remains = msgspec.json.decode(folder.remains.read_bytes(), type=Remains)
+        processes.kill([process for each in remains.processes if (process := processes.find(each))])
+        if remains.ray_folder:
+            shutil.rmtree(remains.ray_folder, ignore_errors=True)
+    for file in (folder.remains, folder.config, folder.keeper, folder.ready):
         file.unlink(missing_ok=True)
     return bool(keeper)

@@ -9,14 +9,17 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from itertools import count
 
+import msgspec
 import psutil
 
 from orch import processes
 from orch.agents import nvml
 from orch.errors import OrchError, ResourceError, UsageError
+from orch.files import write_file
 from orch.orchestrator.local_ray import OBJECT_STORE_BYTES, private_ray
-from orch.orchestrator.service.config import SUPERSEDED, ServiceFolder
+from orch.orchestrator.service.config import SUPERSEDED, Remains, ServiceFolder
 from orch.orchestrator.service.logs import log_to_stderr
 from orch.orchestrator.service.release import release_runs
 
@@ -24,6 +27,7 @@ _logger = logging.getLogger("orch")
 _LOOPBACK = "127.0.0.1"
 _USUAL_DASHBOARD_PORT = 8265
 _PAUSE_SECONDS = 0.5
+_PAUSES_PER_CENSUS = 20
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
@@ -67,6 +71,7 @@ class Keeper:
         self._folder, self._config, self._identity = folder, folder.read_config(), processes.identify()
         self._stopping = threading.Event()
         self._ray: list[psutil.Process] = []  # those without which orch's own Ray is lost
+        self._ray_folder: str | None = None
         signal.signal(signal.SIGTERM, lambda *_: self._stopping.set())
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans of Ray stay traceable
 
@@ -84,6 +89,7 @@ class Keeper:
     def _start_ray(self, cleanup: ExitStack) -> str:
         private = cleanup.enter_context(private_ray(self._folder.read_token()))
         cleanup.enter_context(private.starting())  # for the dispatcher too, and all that is born meanwhile
+        self._ray_folder = str(private.folder)
         port, dashboard = _free_port(0), _free_port(self._config.dashboard_port, _USUAL_DASHBOARD_PORT)
         options = {
             "node-ip-address": _LOOPBACK,
@@ -114,10 +120,20 @@ class Keeper:
         """After a pause."""
         return not self._stopping.wait(_PAUSE_SECONDS) and all(map(processes.still_runs, self._ray))
 
+    def _note_remains(self) -> None:
+        """Some of Ray's processes outlive their node by a minute. With this, `down` can still end them."""
+        with suppress(OSError, UsageError):  # one of them has just ended, or the disk is full
+            family = [processes.identify(each.pid) for each in psutil.Process().children(recursive=True)]
+            write_file(self._folder.remains, msgspec.json.encode(Remains(family, self._ray_folder)))
+
     def _keep_dispatcher(self, address: str) -> None:
         while self._should_go_on():
             dispatcher = _spawn(self._folder.command("dispatcher", address, self._identity))
-            while self._should_go_on() and dispatcher.poll() is None:
+            for pause in count():
+                if not self._should_go_on() or dispatcher.poll() is not None:
+                    break
+                if pause % _PAUSES_PER_CENSUS == 0:
+                    self._note_remains()
                 _collect_orphans(but=dispatcher.pid)
             status = dispatcher.poll()
             dispatcher.kill()

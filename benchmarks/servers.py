@@ -1,0 +1,171 @@
+"""Real Ray clusters, PostgreSQL servers and orch services on loopback, for benchmarks and tests."""
+
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+import psutil
+
+from orch import processes
+from orch.orchestrator.service.config import ServiceFolder
+
+T = TypeVar("T")
+ORCH = (sys.executable, "-m", "orch")
+
+
+def orch_output(*arguments: object) -> str:
+    done = subprocess.run([*ORCH, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"orch {arguments[0]} ended with status {done.returncode}: {done.stderr}")
+    return done.stdout
+
+
+def eventually(find: Callable[[], T | None], seconds: float = 180) -> T:
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"not within {seconds} s")
+        time.sleep(0.2)
+    return found
+
+
+class RayNodes:
+    def __init__(self, private: Any) -> None:
+        self._private, self._cluster, self._added = private, None, 0
+
+    @property
+    def address(self) -> str:
+        return self._cluster.address
+
+    def add(self, node: dict[str, Any]) -> Any:
+        """`node` has the arguments of Ray's `add_node`, and `env` for its processes' variables."""
+        from ray.cluster_utils import Cluster
+
+        from orch.orchestrator.local_ray import environment
+
+        arguments = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "node_name": f"node{self._added}"}
+        arguments |= {"dashboard_agent_listen_port": 0} | ({} if self._added else {"include_dashboard": False}) | node
+        self._added += 1
+        with (
+            self._private.starting(),
+            environment({"RAY_TMPDIR": str(self._private.folder)} | arguments.pop("env", {})),
+        ):
+            self._cluster = self._cluster or Cluster()
+            return self._cluster.add_node(**arguments)
+
+    def kill(self, node: Any) -> None:
+        self._private.note_descendants()
+        self._cluster.remove_node(node, allow_graceful=False)
+
+    def processes(self) -> list[psutil.Process]:
+        self._private.note_descendants()
+        return list(filter(processes.still_runs, set(self._private.processes)))
+
+
+@contextmanager
+def ray_nodes() -> Iterator[RayNodes]:
+    from orch.orchestrator.local_ray import private_ray
+
+    with private_ray() as private:
+        nodes = RayNodes(private)
+        try:
+            yield nodes
+        finally:
+            private.note_descendants()
+            if nodes._cluster:
+                nodes._cluster.shutdown()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def postgres_programs() -> Path | None:
+    """Debian keeps them off the PATH."""
+    found = shutil.which("pg_ctl") or max(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"), default=None)
+    return Path(found).resolve().parent if found else None
+
+
+class Postgres:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._port, self.password = folder, free_port(), f"s3cret{secrets.token_hex(8)}"
+        self._user = "nobody" if os.geteuid() == 0 else None  # the server refuses to be root
+        (folder / "password").write_text(self.password)
+        if self._user:
+            shutil.chown(folder, self._user)
+        self._run("initdb", "-U", "orch", "-E", "UTF8", "-A", "scram-sha-256", "--pwfile=password", "--no-sync")
+
+    def _run(self, program: str, *arguments: str) -> None:
+        command = [f"{postgres_programs()}/{program}", "-D", "data", *arguments]
+        subprocess.run(command, check=True, cwd=self._folder, user=self._user, stdout=subprocess.DEVNULL)
+
+    def start(self) -> None:
+        self._run("pg_ctl", "start", "-w", "-l", "log", "-o", f"-h 127.0.0.1 -p {self._port} -k ''")
+
+    def crash(self) -> None:
+        """Without a checkpoint or a goodbye."""
+        self._run("pg_ctl", "stop", "-m", "immediate")
+
+    def url(self, name: str) -> str:
+        return f"postgresql://orch:{self.password}@127.0.0.1:{self._port}/{name}"
+
+    def new_database(self) -> str:
+        import psycopg
+
+        name = f"orch_{secrets.token_hex(4)}"
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+
+@contextmanager
+def postgres_server() -> Iterator[Postgres]:
+    with TemporaryDirectory(prefix="postgres-", dir="/tmp") as folder:
+        server = Postgres(Path(folder))
+        server.start()
+        try:
+            yield server
+        finally:
+            server.crash()
+
+
+def service_family() -> list[psutil.Process]:
+    """The keeper, and all that descends from it."""
+    keeper = processes.find(ServiceFolder().keeper.read_text())
+    return [keeper, *keeper.children(recursive=True)] if keeper else []
+
+
+def named(candidates: list[psutil.Process], text: str) -> list[psutil.Process]:
+    """Of these processes, the ones whose program or module has this text in its name."""
+    found = []
+    for process in candidates:
+        try:
+            if text in " ".join(process.cmdline()[:3]):
+                found.append(process)
+        except psutil.Error:
+            continue
+    return found
+
+
+@contextmanager
+def service(*options: object) -> Iterator[dict[str, Any]]:
+    """For the ORCH_HOME and ORCH_DB_URL of the moment. Raises if a process outlives `down`."""
+    started = json.loads(orch_output("up", "--json", "--dashboard-port", 0, *options))
+    try:
+        yield started
+    finally:
+        family = service_family() if ServiceFolder().keeper.exists() else []
+        orch_output("down")
+    if left := list(filter(processes.still_runs, family)):
+        raise RuntimeError(f"these outlived down: {left}")

@@ -1,0 +1,173 @@
+"""Says whether a run is slower than another, beyond a tolerance and beyond noise."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from orch.analysis import noise
+from orch.analysis.differences import Difference, differences
+from orch.analysis.run_facts import gpu_warnings
+from orch.db.database import Database
+from orch.db.history import RunLike, find_run, samples_of
+from orch.db.location import Location
+from orch.errors import OrchError, UsageError
+from orch.records import UNFINISHED, Result, Run
+from orch.sizes import format_size
+
+Judgement = Literal["slower", "faster", "same"]
+_LARGEST_LOG = 700  # whose exponential a float still holds
+# Results pair by all of these if they can, and otherwise by fewer.
+_PAIRINGS: tuple[Callable[[Result], Hashable], ...] = (
+    lambda result: (result.size_bytes, result.dtype, result.inplace, result.candidate),
+    lambda result: (result.size_bytes, result.dtype, result.inplace),
+    lambda result: (result.size_bytes, result.inplace),
+    lambda result: result.size_bytes,
+)
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    """In time, as a fraction of the base's: 0.1 is 10% slower."""
+
+    change: float
+    low: float
+    high: float
+    verdict: Judgement
+
+
+class SizeChange(Change, frozen=True, kw_only=True):
+    size_bytes: int
+    dtype: str
+    inplace: bool
+    base_time_us: float
+    time_us: float
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    base: int
+    run: int
+    state: str  # the run's
+    tolerance: float
+    slower: bool
+    overall: Change  # the geometric mean over the sizes
+    sizes: list[SizeChange]
+    differences: list[Difference]
+    notices: list[str]
+
+
+class Timed(NamedTuple):
+    result: Result
+    samples_us: Sequence[float]  # of the slowest rank
+
+
+def parse_tolerance(tolerance: str | float) -> float:
+    """Text is in percent, and a number is a fraction."""
+    if not isinstance(tolerance, str):
+        tolerance = f"{tolerance:%}"
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,20})?) *(%?)", tolerance.strip())
+    if not found or (not found[2] and 0 < float(found[1]) < 1):
+        raise UsageError(f"The tolerance is {tolerance!r}. Give a percentage, such as 5% or 0.5%.")
+    return float(found[1]) / 100
+
+
+def compare(base: RunLike, run: RunLike, *, tolerance: str | float = "5%", db: Location = None) -> Comparison:
+    """Compares the times of the sizes that both runs have."""
+    allowed, database = parse_tolerance(tolerance), Database(db)
+    before, after = find_run(database, base), find_run(database, run)
+    for each in (before, after):
+        if each.state in UNFINISHED:
+            raise UsageError(f"Run {each.id} is still {each.state}. 'orch wait {each.id}' waits for it.")
+    timed_before, timed_after = _timed(database, before), _timed(database, after)
+    if not (pairs := _pair(timed_before, timed_after)):
+        problem = f"Runs {before.id} and {after.id} have no timed size in common."
+        if after.state != "succeeded":
+            raise OrchError(f"{problem} Run {after.id} {after.state}: 'orch show {after.id}' says why.")
+        raise UsageError(f"{problem} Submit both with the same sizes.")
+    overall, sizes = judge(pairs, allowed)
+    differing = differences(before, after)
+    return Comparison(
+        base=before.id,
+        run=after.id,
+        state=after.state,
+        tolerance=allowed,
+        slower=any(each.verdict == "slower" for each in (overall, *sizes)),
+        overall=overall,
+        sizes=sizes,
+        differences=differing,
+        notices=_notices(before, after, pairs, differing),
+    )
+
+
+def _timed(database: Database, run: Run) -> list[Timed]:
+    return [
+        Timed(result, [max(sample) for sample in zip(*by_agent, strict=True)])
+        for result, by_agent in zip(run.results, samples_of(database, run), strict=True)
+        if (result.time_us or 0) > 0
+    ]
+
+
+def _pair(base: Sequence[Timed], run: Sequence[Timed]) -> list[tuple[Timed, Timed]]:
+    partner_of: dict[int, int] = {}
+    for key in _PAIRINGS:
+        taken, free = set(partner_of.values()), defaultdict(list)
+        for position in reversed(range(len(base))):
+            if position not in taken:
+                free[key(base[position].result)].append(position)
+        for position, each in enumerate(run):
+            if position not in partner_of and (candidates := free[key(each.result)]):
+                partner_of[position] = candidates.pop()
+    return [(base[partner], run[position]) for position, partner in sorted(partner_of.items())]
+
+
+def judge(pairs: Sequence[tuple[Timed, Timed]], tolerance: float) -> tuple[Change, list[SizeChange]]:
+    def change_of(ratio: noise.Estimate, among: int) -> tuple[float, float, float, Judgement]:
+        change, low, high = (math.expm1(min(each, _LARGEST_LOG)) for each in (ratio.value, *ratio.interval(among)))
+        if change > tolerance and low > 0:
+            return change, low, high, "slower"
+        return change, low, high, "faster" if change < -tolerance and high < 0 else "same"
+
+    def of(timed: Timed) -> noise.Estimate:
+        return noise.estimate(timed.result.time_us or 0, timed.samples_us)
+
+    ratios = [of(after).minus(of(before)) for before, after in pairs]
+    sizes = [
+        SizeChange(
+            size_bytes=after.result.size_bytes,
+            dtype=after.result.dtype,
+            inplace=after.result.inplace,
+            base_time_us=before.result.time_us or 0,
+            time_us=after.result.time_us or 0,
+            change=change,
+            low=low,
+            high=high,
+            verdict=verdict,
+        )
+        for (before, after), ratio in zip(pairs, ratios, strict=True)
+        for change, low, high, verdict in [change_of(ratio, len(pairs))]
+    ]
+    change, low, high, verdict = change_of(noise.mean(ratios), 1)
+    return Change(change=change, low=low, high=high, verdict=verdict), sizes
+
+
+def _notices(base: Run, run: Run, pairs: Sequence[tuple[Timed, Timed]], differing: Sequence[Difference]) -> list[str]:
+    notices = []
+    unlike = [each.what for each in differing if each.unlike]
+    if any(before.result.inplace != after.result.inplace for before, after in pairs):
+        unlike.append("whether they ran in place")
+    if unlike:
+        notices.append(f"These runs are unlike, so a change may be no regression. They differ in {', '.join(unlike)}.")
+    if "cpu" in (base.backend, run.backend):
+        notices.append("CPU times say nothing of a GPU, and vary more from run to run than these intervals allow.")
+    compared = {after.result.size_bytes for _, after in pairs}
+    for side, each in enumerate((base, run)):
+        if each.state != "succeeded":
+            notices.append(f"Run {each.id} {each.state}, so only the sizes that it finished count.")
+        if any(len(pair[side].samples_us) < 2 for pair in pairs):
+            notices.append(f"Run {each.id} has no samples to judge its noise by, so that of a noisy GPU is assumed.")
+        if alone := sorted({result.size_bytes for result in each.results if result.time_us} - compared):
+            notices.append(f"Only run {each.id} has {', '.join(map(format_size, alone))}.")
+        notices += [f"In run {each.id}, {warning}" for warning in gpu_warnings(each)]
+    return list(dict.fromkeys(notices))

@@ -1,0 +1,47 @@
+"""How far two timings of the same thing can differ by chance. Everything here is in logarithms of time."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# A run's samples share one allocation and one set of clocks, so they understate how much runs differ. On an H100, a
+# size's median moved from run to run by up to about 6 times the scatter of its samples, and by about 2.5% at most.
+_DRIFT_PER_SCATTER = 6
+_LEAST_DRIFT, _MOST_DRIFT = 0.004, 0.025
+_FEWEST_FOR_SCATTER = 5
+_MEDIAN_PENALTY = math.sqrt(math.pi / 2)  # a median is this much less certain than a mean
+_FALSE_ALARMS = 0.005  # for the sizes together, and again for their mean
+
+
+class Estimate(NamedTuple):
+    value: float
+    variance: float
+
+    def minus(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value - other.value, self.variance + other.variance)
+
+    def interval(self, among: int) -> tuple[float, float]:
+        """`among` such intervals all hold their true values 99 times in 100."""
+        margin = statistics.NormalDist().inv_cdf(1 - _FALSE_ALARMS / among) * math.sqrt(self.variance)
+        return self.value - margin, self.value + margin
+
+
+def estimate(time_us: float, samples_us: Sequence[float]) -> Estimate:
+    """With too few samples to judge by, the largest drift is assumed."""
+    logs = [math.log(sample) for sample in samples_us if sample > 0]
+    if len(logs) < 2:
+        return Estimate(math.log(time_us), _MOST_DRIFT**2)
+    if len(logs) < _FEWEST_FOR_SCATTER:
+        scatter, drift = max(logs) - min(logs), _MOST_DRIFT
+    else:
+        lower, _, upper = statistics.quantiles(logs)
+        scatter = (upper - lower) / 1.349  # a standard deviation that outliers do not move
+        drift = min(_MOST_DRIFT, max(_LEAST_DRIFT, _DRIFT_PER_SCATTER * scatter))
+    return Estimate(math.log(time_us), drift**2 + (_MEDIAN_PENALTY * scatter) ** 2 / len(logs))
+
+
+def mean(estimates: Sequence[Estimate]) -> Estimate:
+    """Each size has buffers of its own, so their errors are taken as independent."""
+    count = len(estimates)
+    return Estimate(sum(each.value for each in estimates) / count, sum(each.variance for each in estimates) / count**2)

@@ -1,0 +1,1 @@
+"""One HTML file that shows several runs, and needs nothing else to open."""

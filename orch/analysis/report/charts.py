@@ -1,0 +1,109 @@
+"""A report's charts, as SVG. They name runs by id alone, so no user's text is ever drawn."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle, groupby
+
+from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from orch.records import Result, Run
+from orch.sizes import format_size
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#882255", "#999933", "#888888")
+Colours = Mapping[int, str]  # by run
+
+
+def _panels(count: int) -> tuple[Figure, list[Axes]]:
+    figure = Figure((11, 3.8), layout="constrained")
+    panels = list(figure.subplots(1, count, squeeze=False)[0])
+    for axes in panels:
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _against_size(axes: Axes, label: str) -> None:
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_locator(LogLocator(2, numticks=9))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_size(int(size))))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set(xlabel="size (bytes)", ylabel=label)
+
+
+def _svg(figure: Figure) -> bytes:
+    if (legend := figure.axes[0].get_legend_handles_labels())[0]:
+        figure.legend(*legend, loc="outside lower center", ncols=5, frameon=False)
+    figure.savefig(picture := io.BytesIO(), format="svg")
+    return picture.getvalue()
+
+
+def _series(run: Run) -> list[tuple[str, list[Result]]]:
+    """An import has a line for each data type and placement of its buffers."""
+
+    def key(result: Result) -> tuple[str, bool]:
+        return (result.dtype, result.inplace) if run.kind == "import" else ("", False)
+
+    timed = sorted((each for each in run.results if each.time_us), key=lambda each: (key(each), each.size_bytes))
+    lines = [(inplace, list(results)) for (_, inplace), results in groupby(timed, key)]
+    return [
+        (f"run {run.id}" + ((", in place" if inplace else ", out of place") if len(lines) > 1 else ""), results)
+        for inplace, results in lines
+    ]
+
+
+def speed(runs: Sequence[Run], colours: Colours, unit: str) -> bytes:
+    figure, (latency, bandwidth) = _panels(2)
+    for run in runs:
+        for (label, results), dashes in zip(_series(run), cycle(("-", "--", ":", "-."))):
+            sizes = [result.size_bytes for result in results]
+            for axes, name in ((latency, "time_us"), (bandwidth, "busbw_gbps")):
+                values = [getattr(result, name) for result in results]
+                axes.plot(sizes, values, dashes, marker="o", markersize=3, color=colours[run.id], label=label)
+    latency.set_yscale("log")
+    latency.yaxis.set_major_formatter(FuncFormatter(lambda time, _: f"{time:,.10g}"))
+    bandwidth.set_ylim(bottom=0)
+    _against_size(latency, f"latency ({unit})")
+    _against_size(bandwidth, "bus bandwidth (GB/s)")
+    return _svg(figure)
+
+
+def spread(runs: Sequence[Run], colours: Colours) -> bytes:
+    figure, (over_ranks, over_samples) = _panels(2)
+    measures: dict[Axes, Callable[[Result], float]] = {
+        over_samples: lambda result: (result.p99_us or 0) / (result.time_us or 1) - 1,
+        over_ranks: lambda result: max(result.agent_times_us) / min(result.agent_times_us) - 1,
+    }
+    for run in runs:
+        results = sorted((each for each in run.results if each.agent_times_us), key=lambda each: each.size_bytes)
+        for axes, measure in measures.items():
+            points = [each.size_bytes for each in results], [100 * measure(each) for each in results]
+            axes.plot(*points, marker="o", markersize=3, color=colours[run.id], label=f"run {run.id}")
+    _against_size(over_ranks, "slowest rank over fastest (%)")
+    _against_size(over_samples, "99th percentile over median (%)")
+    return _svg(figure)
+
+
+def trend(run: Run, history: Sequence[Run], colours: Colours, unit: str) -> bytes:
+    """The times of like runs at this run's smallest and largest size."""
+    own = _series(run)[0][1]
+    ends = list({result.size_bytes: result for result in (own[0], own[-1])}.values())
+    figure, panels = _panels(len(ends))
+    for axes, end in zip(panels, ends, strict=True):
+        points = [
+            (earlier, result.time_us)
+            for earlier in sorted(history, key=lambda each: each.created_at)
+            for result in earlier.results
+            if result.time_us and (result.size_bytes, result.inplace) == (end.size_bytes, end.inplace)
+        ]
+        axes.plot([each.created_at for each, _ in points], [time for _, time in points], ".-", color="#999999")  # type: ignore[arg-type]
+        for each, time in points:
+            if each.id in colours:
+                axes.plot([each.created_at], [time], "o", color=colours[each.id], label=f"run {each.id}")  # type: ignore[arg-type]
+        axes.xaxis.set_major_locator(locator := AutoDateLocator())  # type: ignore[no-untyped-call]
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+        axes.set(xlabel="date (UTC)", ylabel=f"latency at {format_size(end.size_bytes)} ({unit})")
+        axes.set_ylim(0, 1.15 * max((time for _, time in points), default=1))
+    return _svg(figure)

@@ -1,0 +1,54 @@
+"""The command that runs a user's query."""
+
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated
+
+import typer
+
+from orch.cli.common import Csv, Json, options, require_one_format
+from orch.cli.output import print_csv, print_json, print_table
+from orch.errors import UsageError
+
+
+def _plain(value: object) -> object:
+    """The same on both databases, as far as their types allow."""
+    if isinstance(value, Decimal):
+        return int(value) if value.is_finite() and value == value.to_integral_value() else float(value)
+    if isinstance(value, datetime):
+        return value.isoformat(" ", "microseconds")
+    if isinstance(value, bytes):
+        return value.hex()
+    return value if value is None or isinstance(value, (str, int, float)) else str(value)
+
+
+def sql(
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT.")],
+    timeout: Annotated[float, typer.Option(metavar="S", help="Give up after S seconds.")] = 30,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """Run a read-only query over v_runs, v_results, v_tags, v_agents, v_attempts and v_trials.
+
+    \b
+    Example:
+      orch sql "SELECT plan, max(busbw_gbps) FROM v_results WHERE backend = 'cuda' GROUP BY plan"
+    """
+    from orch.db.database import Database
+    from orch.db.readonly import run_query
+
+    require_one_format(as_json, as_csv)
+    if not 0 < timeout <= 1_000_000:
+        raise UsageError(f"--timeout is {timeout:g}. Give a number of seconds above 0.")
+    names, found = run_query(Database(options.db), query, timeout)
+    rows = (list(map(_plain, row)) for row in found)
+    if as_json:
+        if len(set(names)) < len(names):
+            raise UsageError("Two columns have the same name, which JSON cannot hold. Rename one with AS.")
+        for row in rows:
+            print_json(dict(zip(names, row, strict=True)))
+    elif as_csv:
+        print_csv(names, rows)
+    else:
+        numeric = (all(not isinstance(row[column], str) for row in found) for column in range(len(names)))
+        print_table(names, rows, align="".join(">" if each else "<" for each in numeric))

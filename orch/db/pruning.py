@@ -1,0 +1,57 @@
+"""Removes finished runs, or only their traces. Plans and tuning trials stay."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from orch.db import tables
+from orch.db.database import Database
+from orch.db.filters import Filters
+from orch.db.tables import runs, tags, traces
+from orch.records import UNFINISHED
+
+_RUNS_PER_TRANSACTION = 500  # so that running work is never locked out for long
+_PER_RUN = [table for table in tables.metadata.sorted_tables if "run_id" in table.c]
+
+
+class Selection(NamedTuple):
+    ids: list[int]  # newest first
+    traces: int
+    trace_bytes: int
+    spared: int  # for their tags
+
+
+def select_prunable(database: Database, filters: Filters, only_traces: bool, with_tagged: bool) -> Selection:
+    conditions = [*filters.conditions(), runs.c.state.not_in(UNFINISHED)]
+    if only_traces:
+        conditions.append(runs.c.id.in_(sa.select(traces.c.run_id)))
+    spared = sa.false() if with_tagged or filters.tag is not None else runs.c.id.in_(sa.select(tags.c.run_id))
+    going = sa.select(runs.c.id).where(*conditions, ~spared)
+    sizes = sa.select(sa.func.count(), sa.func.sum(sa.func.length(traces.c.arrays))).where(traces.c.run_id.in_(going))
+    with database.transaction() as connection:
+        count, stored = connection.execute(sizes).one()
+        return Selection(
+            list(connection.scalars(going.order_by(runs.c.id.desc()))),
+            count,
+            int(stored or 0),
+            connection.execute(sa.select(sa.func.count()).select_from(runs).where(*conditions, spared)).scalar_one(),
+        )
+
+
+def remove(database: Database, ids: Sequence[int], only_traces: bool) -> None:
+    for start in range(0, len(ids), _RUNS_PER_TRANSACTION):
+        batch = ids[start : start + _RUNS_PER_TRANSACTION]
+        with database.transaction() as connection:
+            for table in [traces] if only_traces else _PER_RUN:
+                connection.execute(table.delete().where(table.c.run_id.in_(batch)))
+            if not only_traces:
+                connection.execute(runs.delete().where(runs.c.id.in_(batch)))
+
+
+def shrink(database: Database) -> None:
+    """SQLite gives space back only by rewriting its file, which would stall running work. A server reuses its own."""
+    with database.transaction() as connection:
+        busy = connection.scalar(sa.select(runs.c.id).where(runs.c.state == "running").limit(1))
+        if database.is_sqlite and not busy:
+            connection.exec_driver_sql("VACUUM")

@@ -1,0 +1,162 @@
+import csv
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import orch
+from orch.analysis.nccl_tests.importing import Given, read_tests, store_test
+from orch.db.database import Database
+from tests import stored
+from tests.conftest import cli, cli_json
+
+SAMPLES = Path(os.environ.get("ORCH_NCCL_TESTS_SAMPLES", "ORCH_NCCL_TESTS_SAMPLES is not set"))
+needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="set ORCH_NCCL_TESTS_SAMPLES to real logs")
+LOG = """\
+# nThread 1 nGpus 2 minBytes 0 maxBytes 2097152 step: 2(factor) warmup iters: 5 iters: 20 validation: 1 graph: 0
+# Using devices
+#  Rank  0 Group  0 Pid 11 on 7box device  0 [0x10] Some GPU
+#  Rank  1 Group  0 Pid 11 on 7box device  1 [0x20] Some GPU
+#  Rank  2 Group  0 Pid 12 on nb device  0 [0x10] Some GPU
+#  Rank  3 Group  0 Pid 12 on nb device  1 [0x20] Some GPU
+#   size    count   type  redop  root   time  algbw  busbw #wrong   time  algbw  busbw #wrong
+       0        0   half    sum    -1   1.00   0.00   0.00      0   1.00   0.00   0.00      0
+    1024      512   half    sum    -1  10.24   0.10   0.15      0  20.48   0.05   0.08      0
+ 1048576   524288   half    sum    -1  52.43  20.00  30.00      0  26.21  40.00  60.00      0
+# Out of bounds values : 0 OK
+# Avg bus bandwidth    : 15.04
+"""
+HALF = {"time": 52.43, "alg_bw": 20, "bus_bw": 30, "nwrong": 0}
+REPORT = {
+    "args": ["/opt/all_reduce_perf"],
+    "env": ["TOKEN=hunter2", "NCCL_ALGO=Ring"],
+    "nccl_version": 22809,
+    "config": {"nthreads": 1, "ngpus": 4, "devices": [{"rank": 0, "hostname": "box", "device_info": "Some GPU"}]},
+    "results": [
+        {"size": size, "count": size // 2, "type": "half", "redop": "sum", "out_of_place": HALF, "in_place": HALF}
+        for size in (1024, 1048576)
+    ],
+    "out_of_bounds": {"count": 0, "okay": "true"},
+}
+
+
+def prefixed(prefix):
+    return lambda text: "".join(prefix + line for line in text.splitlines(keepends=True))
+
+
+SAVED = {
+    "crlf and bom": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "latin-1 above": lambda text: "Größe: 12 float\n$ mpirun -np 2 ./run {now}\n\n".encode("latin-1") + text.encode(),
+}
+LAUNCHED = {
+    "mpirun": prefixed("[1,0]<stdout>:"),
+    "srun": prefixed(" 0: "),
+    "kubectl": prefixed("[pod/job-0/main] 2026-01-02T03:04:05.678Z "),
+    "colour": prefixed("\x1b[36mnode-1  |\x1b[0m "),
+    "tabs": lambda text: re.sub(" +", "\t", text),
+    "debug in a row": lambda text: text.replace("-1  10.24", "-17box:11:11 [0] NCCL INFO Ring 00 : 3 -> 0\n  10.24"),
+    "debug between halves": lambda text: text.replace("0  26.21", "0nb:1:2 [0] NCCL INFO comm 4 5 6 7\n  26.21"),
+}
+
+
+def imported(path, content, **given):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    tests, origin = read_tests(path)
+    ids = [store_test(Database(), test, origin, Given(**given), [])[0] for test in tests]
+    return [run for run in orch.runs()[::-1] if run.id in ids]
+
+
+@needs_samples
+@pytest.mark.usefixtures("either_database")
+def test_every_real_test_imports_with_its_figures_and_only_once():
+    expected = list(csv.DictReader((SAMPLES / "SOURCES.tsv").read_text().splitlines(), delimiter="\t"))
+    files = [SAMPLES / name for name in dict.fromkeys(row["file"] for row in expected)]
+    runs = cli_json("import", "nccl-tests", *files)
+    assert len(runs) == len(expected) == 18
+    for run, row in zip(runs, expected, strict=True):
+        empty = len(re.findall(r"^ +0 +0 ", (SAMPLES / row["file"]).read_text(), re.M))
+        apart = [result for result in run["results"] if not result["inplace"]]
+        assert (run["collective"], len(apart) + empty) == (row["collective"], int(row["result_rows"]))
+        assert str(run["ranks"]) == row["ranks"].replace("not stated", "32") and len(run["results"]) == 2 * len(apart)
+        assert run["state"] == ("succeeded" if apart else "failed") and "mean over ranks" in run["method"]
+        assert not apart or apart[-1]["busbw_gbps"] == float(row["last_out_of_place_busbw"])
+        if not row["file"].startswith(("new", "json")):
+            assert {result["wrong"] for result in run["results"]} == {None}
+    assert cli_json("import", "nccl-tests", *files) == runs and len(orch.runs()) == 18
+
+
+@needs_samples
+def test_real_files_saved_in_other_ways_are_the_same_runs(tmp_path):
+    for sample in sorted([*SAMPLES.glob("*.log"), *SAMPLES.glob("*.json")]):
+        clean = imported(tmp_path / sample.name, text := sample.read_text())
+        for name, change in (SAVED | (LAUNCHED if sample.suffix == ".log" else {})).items():
+            assert imported(tmp_path / sample.name, change(text)) == clean, (sample.name, name)
+
+
+@pytest.mark.parametrize("change", (SAVED | LAUNCHED).values(), ids=SAVED | LAUNCHED)
+def test_a_log_reads_the_same_however_it_was_launched_or_saved(tmp_path, change):
+    (run,) = imported(tmp_path / "a.log", change(LOG))
+    assert (run.state, run.collective, run.ranks, run.gpus_used, run.nodes) == ("succeeded", "allreduce", 4, 4, 2)
+    assert [(each.size_bytes, each.dtype, each.inplace, each.busbw_gbps) for each in run.results] == [
+        *((1024, "float16", False, 0.15), (1024, "float16", True, 0.08)),
+        *((1 << 20, "float16", False, 30), (1 << 20, "float16", True, 60)),
+    ]
+    assert imported(tmp_path / "b.log", LOG) == [run]
+
+
+def test_two_processes_that_print_at_once_are_two_tests(tmp_path):
+    other = LOG.replace("Pid 1", "Pid 2").replace("10.24", "10.25")
+    lines = (f"0: {a}\n1: {b}\n" for a, b in zip(LOG.splitlines(), other.splitlines(), strict=True))
+    assert [run.results[0].time_us for run in imported(tmp_path / "a.log", "".join(lines))] == [10.24, 10.25]
+
+
+def test_wrong_elements_and_a_cut_fail_a_test_which_keeps_its_rows(tmp_path):
+    (wrong,) = imported(tmp_path / "a.log", LOG.replace("60.00      0", "60.00  1e+06"))
+    assert (wrong.state, wrong.results[-1].wrong) == ("failed", 10**6) and "1048576 bytes" in wrong.error
+    (cut,) = imported(tmp_path / "a.log", LOG[: LOG.index("40.00")])
+    assert (cut.state, len(cut.results)) == ("failed", 3) and cut.notes[-1].endswith("lines: 10.")
+    text = json.dumps(REPORT, indent=1)
+    (cut,) = imported(tmp_path / "a.json", text[: text.rindex("bus_bw")])
+    assert (cut.state, len(cut.results)) == ("failed", 3)
+
+
+def test_json_keeps_only_nccls_variables_and_compares_with_a_run(tmp_path, database):
+    (run,) = imported(tmp_path / "a.json", json.dumps(REPORT).replace('"results"', '"Results"'))
+    assert (run.ranks, run.gpus_used, run.agents[0].nccl_settings) == (4, 4, {"NCCL_ALGO": "Ring"})
+    assert b"hunter2" not in database.read_bytes() and run.agents[0].versions == {"nccl": "2.28.9"}
+    found = orch.compare(run, stored.store({1024: 26.215}))
+    assert [(size.inplace, size.verdict) for size in found.sizes] == [(True, "faster")]
+    assert "method" in found.notices[0] and "has no samples" in found.notices[1]
+    assert "was imported" in cli("rerun", run.id, status=2).stderr
+
+
+def test_what_a_table_does_not_settle_is_asked_for_and_a_bad_file_stops_no_other(tmp_path):
+    (good := tmp_path / "good.log").write_text(LOG)
+    (empty := tmp_path / "empty.log").write_text("")
+    (bare := tmp_path / "bare.log").write_text(re.sub(r".*(Rank|1048576).*\n", "", LOG))
+    done = cli("import", "nccl-tests", empty, bare, tmp_path / "absent", good, status=2)
+    assert re.search(
+        "no nccl-tests output.*\n.*bare.log: the test at line 1 .* Add --gpus.\n.*cannot read", done.stderr
+    )
+    assert [run.plan_path for run in orch.runs()] == [str(good)]
+    stated, filled = cli_json("import", "nccl-tests", good, bare, "--gpus", 5, "--collective", "all_reduce")
+    assert (stated["id"], stated["ranks"], filled["ranks"], filled["notes"]) == (1, 4, 5, [])
+    assert "does not look like" in cli("import", "nccl-tests", good, "--collective", "broadcast").stderr
+
+
+@given(st.sampled_from([LOG, json.dumps(REPORT, indent=1)]), st.data())
+def test_a_damaged_file_imports_or_gets_an_error_of_orchs(tmp_path, text, data):
+    start = data.draw(st.integers(0, len(text)))
+    filler = data.draw(st.sampled_from(["", "\n", " 9" * 3, "9" * 30, "-", "nan", "1e999", "[" * 2000, "\0", "null"]))
+    try:
+        runs = imported(tmp_path / "a.log", text[:start] + filler + text[start + data.draw(st.integers(0, 40)) :])
+    except orch.OrchError as error:
+        assert "a.log" in str(error)
+    else:
+        assert runs and all(result.size_bytes > 0 for run in runs for result in run.results)

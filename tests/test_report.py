@@ -1,0 +1,47 @@
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from msgspec.structs import replace
+
+import orch
+from tests import stored
+from tests.conftest import browser_page, cli
+from tests.notation import reread
+from tests.samples import FAMILIES
+
+NAME = """=1+1 <script>document.title = "ran"</script> "><img src="http://127.0.0.1:9/x"> $\\frac$ {{ 7*7 }} 漢"""
+
+
+def test_a_report_renders_offline_with_every_part_and_names_stay_text(database, tmp_path):
+    with closing(sqlite3.connect(database)) as connection:
+        connection.executescript(Path(__file__).with_name("fixtures").joinpath("schema_0001.sql").read_text())
+    plan = reread(replace(FAMILIES["reduce"], name=NAME))
+    for time in (3, 4):
+        stored.store({1024: time, 1 << 20: 10 * time}, stored.agents_on(NAME, NAME), plan=plan, tags=[NAME])
+    orch.submit(FAMILIES["put"], detach=True)
+    assert cli("report", *range(1, 7), "last", "-q", "-o", tmp_path / "report.html").stderr == ""
+    requests = []
+    with browser_page() as page:
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: requests.append(message.text))
+        page.goto(address := (tmp_path / "report.html").as_uri())
+        assert [url for url in requests if not url.startswith("data:")] == [address]
+        assert page.title() == "orch report: run 1, 2, 3, 4, 5, 6" and page.locator("script").count() == 0
+        assert page.locator("#run4").inner_text() == f"Run 4: {NAME}"
+        pictures = page.eval_on_selector_all(
+            "img", "all => all.filter(each => each.naturalWidth).map(each => each.alt)"
+        )
+        text = page.inner_text("body")
+    # GPU times and CPU times have a chart each.
+    assert [alt.split()[0] for alt in pictures] == ["Latency", "Latency", "How", "Latency", "When"]
+    for part in ("These runs are unlike", "direct/t256/s1/ll16", "error: deadlock", "driver 580.178.04", "2 runs of"):
+        assert part in text
+
+
+def test_a_report_that_cannot_be_made_leaves_the_earlier_file(tmp_path):
+    (earlier := tmp_path / "report.html").write_text("kept")
+    ids = [stored.store({}) for _ in range(21)]
+    assert "There is no run 99" in cli("report", 1, 99, "-o", earlier, status=2).stderr
+    assert "at most 20 runs" in cli("report", *ids, "-o", earlier, status=2).stderr
+    assert earlier.read_text() == "kept"
