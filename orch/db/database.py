@@ -134,4 +134,4 @@ def patiently(work: Callable[[], T]) -> T:
 def records(connection: sa.Connection, query: sa.Executable) -> list[dict[str, Any]]:
     rows = connection.execute(query)
     names = list(map(str, rows.keys()))  # msgspec refuses SQLAlchemy's subclass of str
-    return [dict(zip(names, row, strict=True)) for row in rows]
+    return [dict(zip(names, row, strict=True)) for row in rows.all()]

@@ -45,13 +45,15 @@ def stored_trials(database: Database, setting: str, digests: Iterable[str], soft
 
 def stored_tunings(database: Database, collective: str, ranks: int | None) -> list[Tuning]:
     """One for each setting, the most recently tuned first. Unlike settings are never mixed."""
-    query = sa.select(trials, plans.c.ranks).join_from(trials, plans).where(plans.c.collective == collective)
+    columns = (trials.c[name] for name in ("setting", *Trial.__struct_fields__) if name in trials.c)
+    query = sa.select(*columns, plans.c.ranks).join_from(trials, plans).where(plans.c.collective == collective)
     if ranks is not None:
         query = query.where(plans.c.ranks == max(0, min(ranks, LARGEST_INTEGER)))
-    by_setting = defaultdict(list)
     with database.transaction() as connection:
-        for row in records(connection, query.order_by(trials.c.measured_at.desc())):
-            by_setting[row["setting"], row["ranks"]].append(msgspec.convert(row, Trial))
+        rows = records(connection, query.order_by(trials.c.measured_at.desc()))
+    by_setting = defaultdict(list)
+    for row, trial in zip(rows, msgspec.convert(rows, list[Trial]), strict=True):
+        by_setting[row["setting"], row["ranks"]].append(trial)
     return [
         Tuning(collective, count, setting, found, lambda digest: plan_source(database, digest))
         for (setting, count), found in by_setting.items()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import ray
@@ -40,16 +40,22 @@ _POLL_SECONDS = 0.25  # how soon Ctrl-C or a cancellation is noticed
 _QUIET_WAIT_SECONDS = 5
 
 
+class Limit(NamedTuple):
+    deadline: float
+    error: OrchError  # for the agents that have not answered by then
+
+
 class AgentGroup:
     def __init__(
         self, actors: list[Any], placement: Placement, with_nccl: bool, patience_s: float | None, journal: Journal
     ) -> None:
         """Forms the group, with its agents ordered by node and device."""
         self._journal = journal
+        self._step_limit_s = max(_SETUP_SECONDS, patience_s) if patience_s else math.inf
         self._names = [f"agent {agent} on {node.host}" for agent, (node, _) in enumerate(placement.seats)]
         allowed = max(_LEAST_SETUP_SECONDS, patience_s) if patience_s else _SETUP_SECONDS
-        deadline, late = time.monotonic() + allowed, FaultError(f"The agents' set-up took over {allowed:g} s")
-        locations: list[Location] = self._gather([actor.locate.remote() for actor in actors], deadline, late)
+        limit = Limit(time.monotonic() + allowed, FaultError(f"The agents' set-up took over {allowed:g} s"))
+        locations: list[Location] = self._gather([actor.locate.remote() for actor in actors], limit)
         self._locations = locations
         machines = {"this machine": installed_versions()} | {
             f"{location.host} (node {location.node[:8]})": location.versions for location in locations
@@ -67,16 +73,14 @@ class AgentGroup:
             nearby = [gpu for peer, _ in located if peer.node == own.node for gpu in peer.gpu_ids]
             visible = list(dict.fromkeys(own.gpu_ids + nearby))
             starts.append(actor.start.remote(placement.backend, with_nccl, index, self._actors, visible))
-        self._gather(starts, deadline, late)
-        described: list[AgentInfo] = self.call("describe", deadline=deadline, late=late)
+        self._gather(starts, limit)
+        described: list[AgentInfo] = self.call("describe", limit=limit)
         self.topology = Topology(placement.agent_of_rank, tuple(agent.island for agent in described))
         self.agents = [replace(agent, ranks=tuple(self.topology.ranks_of(j))) for j, agent in enumerate(described)]
 
-    def call(
-        self, method: str, *arguments: object, deadline: float = math.inf, late: OrchError | None = None
-    ) -> list[Any]:
+    def call(self, method: str, *arguments: object, limit: Limit | None = None) -> list[Any]:
         """Calls a method of every `Agent`. The first failure is raised at once, so that no peer's wait hides it."""
-        return self._gather([actor.call.remote(method, *arguments) for actor in self._actors], deadline, late)
+        return self._gather([actor.call.remote(method, *arguments) for actor in self._actors], limit)
 
     def measure(
         self, plan: Plan, size: int, settings: Settings, patience_s: float, limit_s: float | None
@@ -86,18 +90,18 @@ class AgentGroup:
         The agents' measurements differ only in their traces.
         """
         deadline = time.monotonic() + (limit_s or math.inf) + _REPORTING_SECONDS
-        late = ResourceError(f"the --timeout of {settings.timeout or 0:g} s has passed")
-        return self.call("measure", plan.digest, size, settings, patience_s, deadline=deadline, late=late)
+        limit = Limit(deadline, ResourceError(f"the --timeout of {settings.timeout or 0:g} s has passed"))
+        return self.call("measure", plan.digest, size, settings, patience_s, limit=limit)
 
     def clock_offsets(self) -> list[tuple[int, int]]:
         """For each agent, what to add to its host's clock to get this one's, and the most that this can be off by."""
         by_node = {}
-        for agent, actor in zip(self.agents, self._actors, strict=True):
+        for index, (agent, actor) in enumerate(zip(self.agents, self._actors, strict=True)):
             if agent.node not in by_node:
                 readings = []
                 for _ in range(_CLOCK_READINGS):
                     before = time.time_ns()
-                    theirs = self._value(actor.call.remote("clock"), f"the agent on {agent.host}")
+                    (theirs,) = self._gather([actor.call.remote("clock")], first_agent=index)
                     half = (time.time_ns() - before) // 2
                     readings.append((before + half - theirs, half))
                 by_node[agent.node] = min(readings, key=lambda reading: reading[1])
@@ -128,8 +132,10 @@ class AgentGroup:
     def software(self) -> str:
         return listed(self.agents[0].software)
 
-    def _gather(self, calls: Sequence[Any], deadline: float, late: OrchError | None) -> list[Any]:
-        pending = {call: agent for agent, call in enumerate(calls)}
+    def _gather(self, calls: Sequence[Any], limit: Limit | None = None, first_agent: int = 0) -> list[Any]:
+        stuck = FaultError(f"A short step took over {self._step_limit_s:g} s")
+        deadline, late = limit or Limit(time.monotonic() + self._step_limit_s, stuck)
+        pending = {call: agent for agent, call in enumerate(calls, first_agent)}
         values = {}
         while pending:
             self._journal.check()
@@ -137,10 +143,10 @@ class AgentGroup:
             for call in finished:
                 agent = pending.pop(call)
                 values[agent] = self._value(call, self._names[agent])
-            if late and pending and time.monotonic() > deadline:
+            if pending and time.monotonic() > deadline:
                 busy = ", ".join(self._names[agent] for agent in pending.values())
                 raise type(late)(f"{late}, with {busy} still at work.")
-        return [values[agent] for agent in range(len(calls))]
+        return [values[agent] for agent in sorted(values)]
 
     def _value(self, call: Any, name: str) -> Any:
         try:

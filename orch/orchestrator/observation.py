@@ -11,8 +11,8 @@ from orch import events
 from orch.agents.tracing import AgentTrace
 from orch.db.recording import Row, RunWriter
 from orch.db.traces import trace_row
-from orch.errors import OrchError, ResourceError, UsageError
-from orch.orchestrator.group import AgentGroup
+from orch.errors import OrchError, UsageError
+from orch.orchestrator.group import AgentGroup, Limit
 from orch.orchestrator.trace_assembly import assemble
 from orch.plans.ir import Plan
 from orch.records import HostSpan, Settings
@@ -49,7 +49,7 @@ class Observation:
         cause = None if error is None else str(error) or repr(error)
         deadline = time.monotonic() + (_FAREWELL_SECONDS if error else 60)
         try:
-            readings = self._group.call("end_run", cause, deadline=deadline, late=ResourceError("no farewell"))
+            readings = self._group.call("end_run", cause, limit=Limit(deadline, OrchError("No farewell")))
         except OrchError:  # every size is stored by now, and an earlier error says more
             return
         if self._settings.nsys:

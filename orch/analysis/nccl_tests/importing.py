@@ -20,7 +20,7 @@ from orch.files import read_file
 from orch.plans.collectives import collective_name
 from orch.records import AgentInfo, Gpu, Result, Settings
 from orch.sizes import MAX_SIZE
-from orch.words import IMPORTED_NCCL_TESTS, counted
+from orch.words import IMPORTED_NCCL_TESTS, counted, printable
 
 MAX_FILE_BYTES = 64 << 20
 MAX_TESTS = 10_000
@@ -78,9 +78,9 @@ def store_test(
     )
     agents = [
         AgentInfo(
-            host=device.host,
-            node=device.host,
-            gpu=Gpu(device.model, f"{device.host}/{device.bus}/{device.number}", 0, ""),
+            host=printable(device.host),
+            node=printable(device.host),
+            gpu=Gpu(printable(device.model), printable(f"{device.host}/{device.bus}/{device.number}"), 0, ""),
             versions=test.versions,
             nccl_settings=test.nccl_settings,
             ranks=(rank,),

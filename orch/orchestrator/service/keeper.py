@@ -27,6 +27,7 @@ _logger = logging.getLogger("orch")
 _LOOPBACK = "127.0.0.1"
 _USUAL_DASHBOARD_PORT = 8265
 _PAUSE_SECONDS = 0.5
+_RETRY_SECONDS = 5
 _PAUSES_PER_CENSUS = 20
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
@@ -142,6 +143,8 @@ class Keeper:
                 self._stopping.set()  # it has logged why
             elif status is not None:
                 _logger.warning("The dispatcher ended with status %d. Starting it again.", status)
+                if status > 0:  # its cluster or its database is away
+                    self._stopping.wait(_RETRY_SECONDS)
 
 
 def main() -> int:
