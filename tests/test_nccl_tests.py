@@ -127,7 +127,9 @@ def test_wrong_elements_and_a_cut_fail_a_test_which_keeps_its_rows(tmp_path):
 
 
 def test_json_keeps_only_nccls_variables_and_compares_with_a_run(tmp_path, database):
-    (run,) = imported(tmp_path / "a.json", json.dumps(REPORT).replace('"results"', '"Results"'))
+    (run,) = imported(
+        tmp_path / "a.json", json.dumps(REPORT).replace('"results"', '"Results"').replace('"box"', "null")
+    )
     assert (run.ranks, run.gpus_used, run.agents[0].nccl_settings) == (4, 4, {"NCCL_ALGO": "Ring"})
     assert b"hunter2" not in database.read_bytes() and run.agents[0].versions == {"nccl": "2.28.9"}
     found = orch.compare(run, stored.store({1024: 26.215}))

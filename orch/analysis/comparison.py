@@ -61,6 +61,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
 class Timed(NamedTuple):
     result: Result
     samples_us: Sequence[float]  # of the slowest rank
+    on_cpu: bool = False
 
 
 def parse_tolerance(tolerance: str | float) -> float:
@@ -103,7 +104,7 @@ def compare(base: RunLike, run: RunLike, *, tolerance: str | float = "5%", db: L
 
 def _timed(database: Database, run: Run) -> list[Timed]:
     return [
-        Timed(result, [max(sample) for sample in zip(*by_agent, strict=True)])
+        Timed(result, [max(sample) for sample in zip(*by_agent, strict=True)], run.backend == "cpu")
         for result, by_agent in zip(run.results, samples_of(database, run), strict=True)
         if (result.time_us or 0) > 0
     ]
@@ -130,7 +131,7 @@ def judge(pairs: Sequence[tuple[Timed, Timed]], tolerance: float) -> tuple[Chang
         return change, low, high, "faster" if change < -tolerance and high < 0 else "same"
 
     def of(timed: Timed) -> noise.Estimate:
-        return noise.estimate(timed.result.time_us or 0, timed.samples_us)
+        return noise.estimate(timed.result.time_us or 0, timed.samples_us, timed.on_cpu)
 
     ratios = [of(after).minus(of(before)) for before, after in pairs]
     sizes = [
@@ -160,13 +161,13 @@ def _notices(base: Run, run: Run, pairs: Sequence[tuple[Timed, Timed]], differin
     if unlike:
         notices.append(f"These runs are unlike, so a change may be no regression. They differ in {', '.join(unlike)}.")
     if "cpu" in (base.backend, run.backend):
-        notices.append("CPU times say nothing of a GPU, and vary more from run to run than these intervals allow.")
+        notices.append("CPU times say nothing of a GPU, and vary so much that only large changes stand out.")
     compared = {after.result.size_bytes for _, after in pairs}
     for side, each in enumerate((base, run)):
         if each.state != "succeeded":
             notices.append(f"Run {each.id} {each.state}, so only the sizes that it finished count.")
         if any(len(pair[side].samples_us) < 2 for pair in pairs):
-            notices.append(f"Run {each.id} has no samples to judge its noise by, so that of a noisy GPU is assumed.")
+            notices.append(f"Run {each.id} has no samples to judge its noise by, so a high level is assumed.")
         if alone := sorted({result.size_bytes for result in each.results if result.time_us} - compared):
             notices.append(f"Only run {each.id} has {', '.join(map(format_size, alone))}.")
         notices += [f"In run {each.id}, {warning}" for warning in gpu_warnings(each)]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 # size's median moved from run to run by up to about 6 times the scatter of its samples, and by about 2.5% at most.
 _DRIFT_PER_SCATTER = 6
 _LEAST_DRIFT, _MOST_DRIFT = 0.004, 0.025
+_CPU_DRIFT = 0.2  # a shared processor's speed wanders
 _FEWEST_FOR_SCATTER = 5
 _MEDIAN_PENALTY = math.sqrt(math.pi / 2)  # a median is this much less certain than a mean
 _FALSE_ALARMS = 0.005  # for the sizes together, and again for their mean
@@ -27,18 +28,17 @@ class Estimate(NamedTuple):
         return self.value - margin, self.value + margin
 
 
-def estimate(time_us: float, samples_us: Sequence[float]) -> Estimate:
+def estimate(time_us: float, samples_us: Sequence[float], on_cpu: bool) -> Estimate:
     """With too few samples to judge by, the largest drift is assumed."""
-    logs = [math.log(sample) for sample in samples_us if sample > 0]
-    if len(logs) < 2:
-        return Estimate(math.log(time_us), _MOST_DRIFT**2)
+    logs = [math.log(sample) for sample in samples_us if sample > 0] or [0]
     if len(logs) < _FEWEST_FOR_SCATTER:
         scatter, drift = max(logs) - min(logs), _MOST_DRIFT
     else:
         lower, _, upper = statistics.quantiles(logs)
         scatter = (upper - lower) / 1.349  # a standard deviation that outliers do not move
         drift = min(_MOST_DRIFT, max(_LEAST_DRIFT, _DRIFT_PER_SCATTER * scatter))
-    return Estimate(math.log(time_us), drift**2 + (_MEDIAN_PENALTY * scatter) ** 2 / len(logs))
+    of_median = (_MEDIAN_PENALTY * scatter) ** 2 / len(logs)
+    return Estimate(math.log(time_us), (_CPU_DRIFT if on_cpu else drift) ** 2 + of_median)
 
 
 def mean(estimates: Sequence[Estimate]) -> Estimate:

@@ -13,7 +13,7 @@ def report(
     runs: RunReferences,
     output: Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="The HTML file to write.")],
 ) -> None:
-    """Write runs' charts, results and environment as one HTML file that works offline.
+    """Write runs as one HTML file, with charts, that works offline.
 
     \b
     Example:

@@ -23,7 +23,9 @@ def up(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Start the queue's dispatcher, on a Ray with its dashboard, or on the cluster at --address.
+    """Start the service: a queue, and Ray's dashboard.
+
+    With --address, it joins that cluster. Otherwise it starts a Ray of its own.
 
     \b
     Examples:
@@ -77,7 +79,7 @@ def status(
     limit: Annotated[int, typer.Option(metavar="N", min=0, help="List N queued runs, or all with 0.")] = 20,
     as_json: Json = False,
 ) -> None:
-    """Show the service, its nodes, and the running and queued runs with what each waits for.
+    """Show the nodes, the queue, and what each run waits for.
 
     \b
     Example:

@@ -28,7 +28,9 @@ def sql(
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
-    """Run a read-only query over v_runs, v_results, v_tags, v_agents, v_attempts and v_trials.
+    """Run a read-only query.
+
+    The views are v_runs, v_results, v_tags, v_agents, v_attempts and v_trials.
 
     \b
     Example:

@@ -55,7 +55,11 @@ class Database:
             ) from None
 
     def _failure(self, cause: object, kind: type[DatabaseError] = DatabaseError) -> DatabaseError:
-        suspects = "the path, its permissions" if self.is_sqlite else "that the server runs, the URL, its password"
+        suspects = (
+            "the path, its permissions"
+            if self.is_sqlite
+            else "that the server runs, the URL, the role's password and rights,"
+        )
         first_line = str(cause).partition("\n")[0].rstrip(".")
         return kind(
             f"Cannot use the database {self.name}: {first_line}. Check {suspects} and the free space, "

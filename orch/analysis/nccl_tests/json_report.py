@@ -71,7 +71,7 @@ class _Report(Struct):
 
 def read_json(text: str, origin: str) -> list[PrintedTest]:
     try:
-        documents = (_in_lower_case(document) for document in _documents(text))
+        documents = (_normalised(document) for document in _documents(text))
         reports = [msgspec.convert(each, _Report, strict=False) for each in documents if {"args", "config"} & set(each)]
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{origin}: broken JSON: {error}. Fix that place, or import the test's log.") from None
@@ -90,10 +90,11 @@ def _documents(text: str) -> Iterator[Any]:
         yield document
 
 
-def _in_lower_case(value: Any) -> Any:
+def _normalised(value: Any) -> Any:
+    """Keys in lower case, and a null as good as absent."""
     if isinstance(value, dict):
-        return {key.lower(): _in_lower_case(member) for key, member in value.items()}
-    return list(map(_in_lower_case, value)) if isinstance(value, list) else value
+        return {key.lower(): _normalised(member) for key, member in value.items() if member is not None}
+    return list(map(_normalised, value)) if isinstance(value, list) else value
 
 
 def _timing(half: _Half | None) -> Timing | None:

@@ -1,7 +1,7 @@
 """A report's charts, as SVG. They name runs by id alone, so no user's text is ever drawn."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle, groupby
 
 from matplotlib.axes import Axes
@@ -46,7 +46,9 @@ def _series(run: Run) -> list[tuple[str, list[Result]]]:
     def key(result: Result) -> tuple[str, bool]:
         return (result.dtype, result.inplace) if run.kind == "import" else ("", False)
 
-    timed = sorted((each for each in run.results if each.time_us), key=lambda each: (key(each), each.size_bytes))
+    timed = sorted(
+        (each for each in run.results if (each.time_us or 0) > 0), key=lambda each: (key(each), each.size_bytes)
+    )
     lines = [(inplace, list(results)) for (_, inplace), results in groupby(timed, key)]
     return [
         (f"run {run.id}" + ((", in place" if inplace else ", out of place") if len(lines) > 1 else ""), results)
@@ -63,26 +65,37 @@ def speed(runs: Sequence[Run], colours: Colours, unit: str) -> bytes:
                 values = [getattr(result, name) for result in results]
                 axes.plot(sizes, values, dashes, marker="o", markersize=3, color=colours[run.id], label=label)
     latency.set_yscale("log")
+    shortest, longest = latency.dataLim.intervaly
+    latency.set_ylim(shortest / 2, longest * 2)
+    latency.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if longest < 100 * shortest else (1,)))
     latency.yaxis.set_major_formatter(FuncFormatter(lambda time, _: f"{time:,.10g}"))
-    bandwidth.set_ylim(bottom=0)
+    latency.yaxis.set_minor_formatter(NullFormatter())
+    bandwidth.set_ylim(0, 1.08 * max(bandwidth.dataLim.ymax, 1e-9))
     _against_size(latency, f"latency ({unit})")
     _against_size(bandwidth, "bus bandwidth (GB/s)")
     return _svg(figure)
 
 
+def _over_samples(result: Result) -> float:
+    return (result.p99_us or 0) / (result.time_us or 1)
+
+
+def _over_ranks(result: Result) -> float:
+    return max(result.agent_times_us) / min(result.agent_times_us)
+
+
 def spread(runs: Sequence[Run], colours: Colours) -> bytes:
-    figure, (over_ranks, over_samples) = _panels(2)
-    measures: dict[Axes, Callable[[Result], float]] = {
-        over_samples: lambda result: (result.p99_us or 0) / (result.time_us or 1) - 1,
-        over_ranks: lambda result: max(result.agent_times_us) / min(result.agent_times_us) - 1,
-    }
-    for run in runs:
-        results = sorted((each for each in run.results if each.agent_times_us), key=lambda each: each.size_bytes)
-        for axes, measure in measures.items():
-            points = [each.size_bytes for each in results], [100 * measure(each) for each in results]
+    measures = [("99th percentile over median (%)", _over_samples, runs)]
+    if apart := [run for run in runs if len(run.agents) > 1]:
+        measures.append(("slowest rank over fastest (%)", _over_ranks, apart))
+    figure, panels = _panels(len(measures))
+    for axes, (label, ratio, shown) in zip(panels, measures, strict=True):
+        for run in shown:
+            results = sorted((each for each in run.results if each.agent_times_us), key=lambda each: each.size_bytes)
+            points = [each.size_bytes for each in results], [100 * (ratio(each) - 1) for each in results]
             axes.plot(*points, marker="o", markersize=3, color=colours[run.id], label=f"run {run.id}")
-    _against_size(over_ranks, "slowest rank over fastest (%)")
-    _against_size(over_samples, "99th percentile over median (%)")
+        axes.set_ylim(bottom=0)
+        _against_size(axes, label)
     return _svg(figure)
 
 

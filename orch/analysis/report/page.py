@@ -57,7 +57,7 @@ def render_report(database: Database, runs: Sequence[Run]) -> bytes:
     if len(runs) > MAX_RUNS:
         raise UsageError(f"A report shows at most {MAX_RUNS} runs, and this has {len(runs)}. Give fewer.")
     colours = dict(zip((run.id for run in runs), cycle(charts.COLOURS)))
-    timed = [run for run in runs if any(result.time_us for result in run.results)]
+    timed = [run for run in runs if any((result.time_us or 0) > 0 for result in run.results)]
     # CPU times never share a chart with GPU times.
     by_unit = {unit: [run for run in timed if _unit(run) == unit] for unit in map(_unit, timed)}
     sampled = [run for run in timed if any(result.agent_times_us for result in run.results)]

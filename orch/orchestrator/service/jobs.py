@@ -52,12 +52,13 @@ class Jobs:
             raise ResourceError(f"The Ray dashboard at {self._dashboard} failed: {cause}") from None
 
     def submit(self, run: Running, folder: ServiceFolder) -> None:
+        plan = printable(run.plan)
         metadata = {"orch_service": str(folder.path), "run": str(run.id), "attempt": str(run.number)}
         with self._asking():
             self._client.submit_job(
                 entrypoint=f"exec {shlex.join(folder.command('job', *run.key))}",
                 submission_id=run.job,
-                metadata=metadata | {"plan": printable(run.plan), "ranks": str(run.ranks)},
+                metadata=metadata | {"job_name": f"run {run.id}: {plan}", "plan": plan, "ranks": str(run.ranks)},
             )
 
     def state(self, job: str) -> JobState | None:
