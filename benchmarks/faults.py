@@ -31,7 +31,8 @@ from orch.db.journal import read_entries
 from orch.records import UNFINISHED
 
 SIZES = [1024 << step for step in range(5)]
-_BACKLOG = 3
+_BACKLOG = 2
+_QUICK_HEALTH_CHECKS = {"health_check_period_ms": 1000, "health_check_failure_threshold": 4}
 
 
 def linger(event: orch.Event) -> None:
@@ -53,7 +54,9 @@ class Trial:
             "node": self._kill_node,
         } | ({"postgres": self._restart_postgres} if postgres else {})
         if nodes:
-            nodes.add({"num_cpus": 0, "include_dashboard": True, "dashboard_port": 0})
+            nodes.add(
+                {"num_cpus": 0, "include_dashboard": True, "dashboard_port": 0, "_system_config": _QUICK_HEALTH_CHECKS}
+            )
             self._workers = [nodes.add({}), nodes.add({})]
 
     def _processes(self) -> list[psutil.Process]:
