@@ -9,9 +9,8 @@ CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda
 run: .venv/installed-$(or $(CUDA),cpu)
 	$(BIN)/orch submit examples/allreduce_direct_n16.json --gpus 16
 
-# One worker more than two cores, since the tests of the service often wait.
 test: .venv/installed-dev
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -26,8 +25,7 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable ".$(if $(CUDA),[$(CUDA)])"
 	touch $@
 
-# NVRTC needs no GPU, so the tests compile kernels everywhere. pip would compile bytecode on one core.
+# NVRTC needs no GPU, so the tests compile kernels everywhere.
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev,postgres,$(or $(CUDA),cuda13)]"
-	-$(BIN)/python -m compileall -qq -j 0 .venv/lib
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[dev,postgres,$(or $(CUDA),cuda13)]"
 	touch $@

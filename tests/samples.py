@@ -12,6 +12,7 @@ from orch.plans.algorithms import ALGORITHMS
 from tests.notation import GOODBYE, HELLO, plan_of
 
 CORPUS = Path(os.environ.get("ORCH_PLAN_CORPUS", "ORCH_PLAN_CORPUS is not set"))
+LARGE = bool(os.environ.get("ORCH_TEST_LARGE"))  # adds what would take CI past its time
 EXAMPLES = Path(__file__).parents[1] / "examples"
 DTYPES = ("float16", "bfloat16", "float32", "int32", "uint32")
 ODD_SIZE = 100_003 * 6

@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,9 +13,21 @@ from orch.plans.program import Topology
 from orch.records import Geometry, Settings
 from tests.notation import GOODBYE, HELLO, plan_of
 from tests.oracle import assert_right, random_inputs
-from tests.samples import BUILT_INS, DEADLOCK, DTYPES, FAMILIES, ODD_SIZE, RUNS, each, sample, varied, within_bounds
+from tests.samples import (
+    BUILT_INS,
+    DEADLOCK,
+    DTYPES,
+    FAMILIES,
+    LARGE,
+    ODD_SIZE,
+    RUNS,
+    each,
+    sample,
+    varied,
+    within_bounds,
+)
 
-SIZES = [4096, ODD_SIZE // 20 + 2, *([4 << 20] if os.environ.get("ORCH_TEST_LARGE") else [])]
+SIZES = [4096, ODD_SIZE // 20 + 2, *([4 << 20] if LARGE else [])]
 
 
 @each(RUNS)

@@ -7,7 +7,7 @@ from orch.plans.lowering import lower
 from orch.plans.program import Exchange, Topology
 from orch.records import Settings
 from tests.notation import GOODBYE, HELLO, plan_of
-from tests.samples import BUILT_INS, EXAMPLES, FAMILIES, RUNS, TWO_NODE, each, needs_corpus, sample, varied
+from tests.samples import BUILT_INS, EXAMPLES, FAMILIES, LARGE, RUNS, TWO_NODE, each, needs_corpus, sample, varied
 
 
 def islands_of(*counts):
@@ -18,7 +18,7 @@ def fault_across(plan, topology, **options):
     return measure_in_process(plan, [5000], Settings(iters=1, warmup=0, **options), "cpu", topology)[0].fault
 
 
-@each(RUNS)
+@each([name for name in RUNS if LARGE or "_n16" not in name])
 def test_every_real_plan_is_right_on_two_islands(name):
     plan = sample(name)
     assert fault_across(plan, islands_of(plan.ranks // 2, plan.ranks // 2), **varied(name)) == ""

@@ -20,7 +20,7 @@ from benchmarks.servers import eventually, named, service_family
 from orch.orchestrator.local_ray import environment
 from tests.conftest import browser_page, cli, cli_json, command, new_database
 from tests.notation import reread
-from tests.samples import DEADLOCK, EXAMPLES, FAMILIES
+from tests.samples import DEADLOCK, EXAMPLES, FAMILIES, LARGE
 
 WRONG = EXAMPLES / "findings" / "wrong-result.json"
 THREE_SIZES = (*QUICK, "--size", "2K", "--size", "4K")
@@ -72,7 +72,7 @@ def agents():
 
 
 def test_runs_from_six_processes_finish_once_each_in_order_of_priority():
-    runs = crowd(6, 5 if os.environ.get("ORCH_TEST_LARGE") else 1)
+    runs = crowd(6, 5 if LARGE else 1)
     assert runs[0].settings.priority == 1 and runs[-1].settings.priority == -1
 
 

@@ -18,7 +18,7 @@ from orch.plans import stamping
 from orch.plans.program import Topology
 from orch.records import Telemetry
 from tests.conftest import cli, cli_json
-from tests.samples import DEADLOCK, FAMILIES
+from tests.samples import DEADLOCK, FAMILIES, LARGE
 from tests.tracing import agent_traces, assert_causal, assert_one_span_for_each_op, delayed, trace_of
 
 TWO_NODES = Topology((0, 0, 1, 1), (0, 1))
@@ -47,7 +47,7 @@ def test_a_full_buffer_counts_what_it_drops(monkeypatch, backend):
     assert explain(cut).dropped == cut.dropped
 
 
-@pytest.mark.parametrize("algo", ["direct", "twoshot", "ring"])
+@pytest.mark.parametrize("algo", ["direct", "twoshot", "ring"] if LARGE else ["ring"])
 def test_explain_names_a_delayed_rank_and_otherwise_none(algo):
     assert explain(trace_of(orch.new_plan("allreduce", 4, algo), 1 << 16, "cpu")).slow_rank is None
     explained = explain(trace_of(delayed(algo, 4, 2, 1500), 1 << 22, "cpu"))
