@@ -18,6 +18,7 @@ import orch
 from benchmarks.servers import (
     Postgres,
     RayNodes,
+    descendants,
     eventually,
     named,
     postgres_server,
@@ -61,7 +62,7 @@ class Trial:
 
     def _processes(self) -> list[psutil.Process]:
         self._seen |= set(family := service_family())
-        return family + (self._nodes.processes() if self._nodes else [])
+        return family + descendants()
 
     def _kill(self, text: str) -> None:
         def victims() -> list[psutil.Process]:
@@ -103,7 +104,7 @@ class Trial:
             eventually(lambda: not self._unfinished(), 400)
             self._processes()
         assert not any(map(processes.still_runs, self._seen)), "a process of the service outlived down"
-        eventually(lambda: not self._nodes or not named(self._nodes.processes(), "ray::AgentActor"), 10)
+        eventually(lambda: not named(descendants(), "ray::AgentActor"), 10)
         return self._verified()
 
     def _verified(self) -> list[orch.Run]:

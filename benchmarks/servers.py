@@ -67,10 +67,6 @@ class RayNodes:
         self._private.note_descendants()
         self._cluster.remove_node(node, allow_graceful=False)
 
-    def processes(self) -> list[psutil.Process]:
-        self._private.note_descendants()
-        return list(filter(processes.still_runs, set(self._private.processes)))
-
 
 @contextmanager
 def ray_nodes() -> Iterator[RayNodes]:
@@ -144,6 +140,11 @@ def service_family() -> list[psutil.Process]:
     """The keeper, and all that descends from it."""
     keeper = processes.find(ServiceFolder().keeper.read_text())
     return [keeper, *keeper.children(recursive=True)] if keeper else []
+
+
+def descendants() -> list[psutil.Process]:
+    """Of this process, and so of the Ray nodes that it started."""
+    return psutil.Process().children(recursive=True)
 
 
 def named(candidates: list[psutil.Process], text: str) -> list[psutil.Process]:

@@ -4,14 +4,13 @@ import os
 import signal
 import subprocess
 
-import psutil
 import pytest
 
 import orch
 from benchmarks import servers
 from benchmarks.faults import Trial
 from benchmarks.queue import PLAN, QUICK, gate
-from benchmarks.servers import eventually, named, ray_nodes, service_family
+from benchmarks.servers import descendants, eventually, named, ray_nodes, service_family
 from orch import processes
 from tests.conftest import cli, cli_json, command, ray_cluster
 
@@ -33,7 +32,7 @@ def test_seeded_faults_lose_duplicate_and_strand_no_run(postgres, monkeypatch):
     kinds = ["dispatcher", "postgres", "agent", "node"]  # a dead runner has its own test
     with ray_nodes() as nodes:
         runs = Trial(7, nodes, postgres).run(kinds, longest_pause_s=3)
-        assert named(nodes.processes(), "gcs_server"), "down stopped a cluster that it had only joined"
+        assert named(descendants(), "gcs_server"), "down stopped a cluster that it had only joined"
     assert sum(len(run.attempts) for run in runs) > len(runs)
 
 
@@ -70,7 +69,7 @@ def test_without_a_service_a_command_retries_by_itself_and_a_killed_one_is_not_l
         arguments = command("submit", PLAN, "--retries", 1, "--address", address, *TWO_SIZES, *hanging)
         with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
             eventually(has_finished_a_size)
-            named(psutil.Process().children(recursive=True), "ray::AgentActor")[0].kill()
+            named(descendants(), "ray::AgentActor")[0].kill()
             eventually(lambda: "Resuming after 1" in cli("logs", 1).stdout)
             os.kill(process.pid, signal.SIGKILL)
         (run,) = cli_json("show", 1)

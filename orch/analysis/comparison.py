@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from orch.analysis import noise
 from orch.analysis.differences import Difference, differences
@@ -18,7 +18,6 @@ from orch.errors import OrchError, UsageError
 from orch.records import UNFINISHED, Result, Run
 from orch.sizes import format_size
 
-Judgement = Literal["slower", "faster", "same"]
 _LARGEST_LOG = 700  # whose exponential a float still holds
 # Results pair by all of these if they can, and otherwise by fewer.
 _PAIRINGS: tuple[Callable[[Result], Hashable], ...] = (
@@ -35,7 +34,7 @@ class Change(Struct, frozen=True, kw_only=True):
     change: float
     low: float
     high: float
-    verdict: Judgement
+    verdict: Literal["slower", "faster", "same"]
 
 
 class SizeChange(Change, frozen=True, kw_only=True):
@@ -62,6 +61,9 @@ class Timed(NamedTuple):
     result: Result
     samples_us: Sequence[float]  # of the slowest rank
     on_cpu: bool = False
+
+    def estimate(self) -> noise.Estimate:
+        return noise.estimate(self.result.time_us or 0, self.samples_us, self.on_cpu)
 
 
 def parse_tolerance(tolerance: str | float) -> float:
@@ -123,17 +125,14 @@ def _pair(base: Sequence[Timed], run: Sequence[Timed]) -> list[tuple[Timed, Time
     return [(base[partner], run[position]) for position, partner in sorted(partner_of.items())]
 
 
+def _change(ratio: noise.Estimate, among: int, tolerance: float) -> Change:
+    change, low, high = (math.expm1(min(each, _LARGEST_LOG)) for each in (ratio.value, *ratio.interval(among)))
+    slower, faster = change > tolerance and low > 0, change < -tolerance and high < 0
+    return Change(change=change, low=low, high=high, verdict="slower" if slower else "faster" if faster else "same")
+
+
 def judge(pairs: Sequence[tuple[Timed, Timed]], tolerance: float) -> tuple[Change, list[SizeChange]]:
-    def change_of(ratio: noise.Estimate, among: int) -> tuple[float, float, float, Judgement]:
-        change, low, high = (math.expm1(min(each, _LARGEST_LOG)) for each in (ratio.value, *ratio.interval(among)))
-        if change > tolerance and low > 0:
-            return change, low, high, "slower"
-        return change, low, high, "faster" if change < -tolerance and high < 0 else "same"
-
-    def of(timed: Timed) -> noise.Estimate:
-        return noise.estimate(timed.result.time_us or 0, timed.samples_us, timed.on_cpu)
-
-    ratios = [of(after).minus(of(before)) for before, after in pairs]
+    ratios = [after.estimate().minus(before.estimate()) for before, after in pairs]
     sizes = [
         SizeChange(
             size_bytes=after.result.size_bytes,
@@ -141,16 +140,11 @@ def judge(pairs: Sequence[tuple[Timed, Timed]], tolerance: float) -> tuple[Chang
             inplace=after.result.inplace,
             base_time_us=before.result.time_us or 0,
             time_us=after.result.time_us or 0,
-            change=change,
-            low=low,
-            high=high,
-            verdict=verdict,
+            **structs.asdict(_change(ratio, len(pairs), tolerance)),
         )
         for (before, after), ratio in zip(pairs, ratios, strict=True)
-        for change, low, high, verdict in [change_of(ratio, len(pairs))]
     ]
-    change, low, high, verdict = change_of(noise.mean(ratios), 1)
-    return Change(change=change, low=low, high=high, verdict=verdict), sizes
+    return _change(noise.mean(ratios), 1, tolerance), sizes
 
 
 def _notices(base: Run, run: Run, pairs: Sequence[tuple[Timed, Timed]], differing: Sequence[Difference]) -> list[str]:

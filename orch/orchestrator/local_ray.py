@@ -36,7 +36,7 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 class PrivateRay:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.processes: list[psutil.Process] = []
+        self.processes: set[psutil.Process] = set()
 
     @contextmanager
     def starting(self) -> Iterator[None]:
@@ -60,17 +60,17 @@ class PrivateRay:
                 yield
         finally:
             ray_constants.ENABLE_RAY_CLUSTER = listened_beyond_loopback
-            self.processes += (child for child in psutil.Process().children() if child not in before)
+            self.processes |= set(psutil.Process().children()).difference(before)
 
     def note_descendants(self) -> None:
         """Called before a shutdown, after which they could no longer be traced."""
         for process in list(self.processes):
             with suppress(psutil.NoSuchProcess):
-                self.processes += process.children(recursive=True)
+                self.processes.update(process.children(recursive=True))
 
     def end_processes(self) -> None:
         self.note_descendants()
-        processes.kill(self.processes)
+        processes.kill(list(self.processes))
 
 
 @contextmanager
