@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from orch.db.attempts import finish_attempt, lose_attempt, reap, refuse_queued, renew, start_attempt
 from orch.db.queue import Running, Waiting, snapshot, state_of, waiting_runs
 from orch.db.service import announce
-from orch.errors import OrchError, SupersededError
+from orch.errors import OrchError, ResourceError, SupersededError
 from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.service.config import SUPERSEDED, ServiceFolder
@@ -59,6 +59,8 @@ class Dispatcher:
         running, queue_mark = snapshot(self._database)
         chores = time.monotonic() > self._chores_due
         nodes = self._cluster.nodes() if chores or running or queue_mark.length else self._service.nodes
+        if not nodes:  # Ray is going down, which must not look like a cluster too small for every queued run
+            raise ResourceError("Ray has no live node.")
         if chores or nodes != self._service.nodes:
             self._announce(nodes)
         for run in running:
