@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import orch
 from benchmarks.in_process import KEEP_STREAMS_CONCURRENT, measure_in_process
-from orch.plans.program import Topology
+from orch.plans.lowering.program import Topology
 from orch.records import Settings
 from orch.sizes import parse_size
 

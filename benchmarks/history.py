@@ -24,8 +24,8 @@ from orch.db.creation import Imported, NewRun, Subject, create_imported
 from orch.db.database import Database
 from orch.db.recording import result_row
 from orch.db.trials import store_plans
-from orch.plans.candidates import built_ins
 from orch.records import AgentInfo, Gpu, Settings
+from orch.tuning.candidates import built_ins
 
 RUNS, SIZES, AGENTS, PLANS = 100_000, 20, 8, 200
 COMMANDS = (

@@ -11,8 +11,8 @@ from orch.dtypes import DATA_TYPES
 from orch.plans.checker.verdict import examine
 from orch.plans.ir import Plan
 from orch.plans.layout import usable_size
-from orch.plans.lowering import lower
-from orch.plans.program import Topology
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Topology
 from orch.records import Settings
 
 T = TypeVar("T")

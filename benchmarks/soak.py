@@ -18,8 +18,8 @@ from orch.agents.agent import Agent
 from orch.agents.transport import barrier
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
-from orch.plans.lowering import lower
-from orch.plans.program import Topology
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Topology
 from orch.records import Geometry
 
 # A packet plan, a signal plan, and a pipeline at three rounds.

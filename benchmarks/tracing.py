@@ -16,7 +16,6 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import orch
-from orch import events
 from orch.agents.agent import Agent
 from orch.agents.nvml import visible_gpu_count
 from orch.agents.transport import Alone
@@ -25,10 +24,11 @@ from orch.db.database import Database
 from orch.db.traces import trace_row
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
-from orch.plans.lowering import lower
-from orch.plans.program import Topology
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Topology
 from orch.records import Geometry, Settings
-from orch.traces import SPAN, Trace
+from orch.tracing import events
+from orch.tracing.spans import SPAN, Trace
 
 KERNEL_ROWS = (
     ("checkedin_allreduce_packet", 4096),

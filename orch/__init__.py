@@ -15,29 +15,29 @@ if TYPE_CHECKING:
     from orch.agents.dispatching import dispatch as dispatch
     from orch.agents.execution import execute as execute
     from orch.analysis.comparison import compare as compare
-    from orch.annotation import annotate as annotate
     from orch.db.history import runs as runs
     from orch.errors import OrchError as OrchError
-    from orch.events import Event as Event
-    from orch.events import subscribe as subscribe
     from orch.orchestrator.submission import cancel as cancel
     from orch.orchestrator.submission import submit as submit
     from orch.orchestrator.submission import tune as tune
     from orch.orchestrator.submission import wait as wait
     from orch.plans.algorithms import new_plan as new_plan
     from orch.plans.checker.verdict import check as check
+    from orch.plans.formats.loader import load as load
     from orch.plans.ir import Plan as Plan
-    from orch.plans.loader import load as load
-    from orch.plans.tuning import Tuning as Tuning
     from orch.records import Finding as Finding
     from orch.records import Report as Report
     from orch.records import Result as Result
     from orch.records import Run as Run
     from orch.records import Trial as Trial
+    from orch.tracing.events import Event as Event
+    from orch.tracing.events import subscribe as subscribe
+    from orch.tracing.nvtx import annotate as annotate
+    from orch.tuning.results import Tuning as Tuning
 
 _MODULES = {
     "Communicator": "agents.communicator",
-    "Event": "events",
+    "Event": "tracing.events",
     "Finding": "records",
     "OrchError": "errors",
     "Plan": "plans.ir",
@@ -45,18 +45,18 @@ _MODULES = {
     "Result": "records",
     "Run": "records",
     "Trial": "records",
-    "Tuning": "plans.tuning",
-    "annotate": "annotation",
+    "Tuning": "tuning.results",
+    "annotate": "tracing.nvtx",
     "cancel": "orchestrator.submission",
     "check": "plans.checker.verdict",
     "compare": "analysis.comparison",
     "dispatch": "agents.dispatching",
     "execute": "agents.execution",
-    "load": "plans.loader",
+    "load": "plans.formats.loader",
     "new_plan": "plans.algorithms",
     "runs": "db.history",
     "submit": "orchestrator.submission",
-    "subscribe": "events",
+    "subscribe": "tracing.events",
     "tune": "orchestrator.submission",
     "unique_id": "agents.communicator",
     "wait": "orchestrator.submission",

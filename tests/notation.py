@@ -6,8 +6,9 @@ through a port, `#k` picks the k-th link, and `@j/n` gives it a share.
 
 import re
 
-from orch.plans.catalog import FORMS, summed
 from orch.plans.collectives import COLLECTIVES
+from orch.plans.formats.loader import parse_plan
+from orch.plans.formats.v2_writer import write_v2
 from orch.plans.ir import (
     USER_BUFFERS,
     Barrier,
@@ -26,8 +27,7 @@ from orch.plans.ir import (
     Take,
     Transfer,
 )
-from orch.plans.loader import parse_plan
-from orch.plans.v2_writer import write_v2
+from orch.plans.op_catalog import FORMS, summed
 
 BUFFERS = {"i": Buffer.INPUT, "o": Buffer.OUTPUT, "s": Buffer.SCRATCH, "s*": Buffer.PACKETS}
 OPERAND = re.compile(r"(?:r(\d+)\.)?(i|o|s\*?)\[(\d+)(?::(\d+))?\]")

@@ -14,8 +14,8 @@ from orch.agents.transport import Alone
 from orch.dtypes import DATA_TYPES
 from orch.plans.ir import Barrier, Block, Buffer, Counter, Nop, Pipeline, Post, Take, Transfer
 from orch.plans.layout import Layout
-from orch.plans.lowering import lower
-from orch.plans.program import Topology
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Topology
 from orch.records import Settings
 from tests.notation import reread
 from tests.oracle import expected_outputs

@@ -8,8 +8,8 @@ from benchmarks.in_process import measure_in_process
 from orch.agents.agent import Agent
 from orch.agents.transport import Alone
 from orch.plans.layout import Layout
-from orch.plans.lowering import lower
-from orch.plans.program import Topology
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Topology
 from orch.records import Geometry, Settings
 from tests.notation import GOODBYE, HELLO, plan_of
 from tests.oracle import assert_right, random_inputs

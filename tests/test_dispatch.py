@@ -4,8 +4,8 @@ import pytest
 
 import orch
 from orch.agents.dispatching import current
-from orch.plans.candidates import Space, candidates
 from orch.records import Geometry
+from orch.tuning.candidates import Space, candidates
 
 PLANS = {algo: orch.new_plan("allreduce", 4, algo) for algo in ("ring", "direct", "twoshot")}
 

@@ -14,8 +14,8 @@ from orch.kernels.geometry import longest_granule, resident_threads, slice_layou
 from orch.kernels.render import CLOCK_SOURCE, Variant, render, render_pattern
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
-from orch.plans.lowering import lower
-from orch.plans.program import Topology
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Topology
 from tests.samples import DTYPES, EXAMPLES, FAMILIES, RUNS, each, sample
 
 HALF = Variant(DATA_TYPES["float16"], "ll16", 1024)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import orch
-from orch import events
+from orch.tracing import events
 from tests.conftest import cli, cli_json, ray_cluster
 from tests.samples import DEADLOCK, FAMILIES
 

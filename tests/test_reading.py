@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import orch
-from orch.plans import limits
-from orch.plans.loader import parse_plan
+from orch.plans.formats import limits
+from orch.plans.formats.loader import parse_plan
 from tests.conftest import cli
 from tests.oracle import assert_right, random_inputs
 from tests.samples import FAMILIES, MANIFEST, each, sample

@@ -14,8 +14,8 @@ from orch.analysis.run_facts import gpu_warnings
 from orch.db.database import Database
 from orch.db.traces import load_trace
 from orch.orchestrator.trace_assembly import assemble
-from orch.plans import stamping
-from orch.plans.program import Topology
+from orch.plans.lowering import stamping
+from orch.plans.lowering.program import Topology
 from orch.records import Telemetry
 from tests.conftest import cli, cli_json
 from tests.samples import DEADLOCK, FAMILIES, LARGE

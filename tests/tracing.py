@@ -12,8 +12,8 @@ from orch.orchestrator.trace_assembly import assemble
 from orch.plans.checker.verdict import examine
 from orch.plans.ir import Block
 from orch.plans.layout import Layout, unrolled
-from orch.plans.lowering import lower
-from orch.plans.program import Topology
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Topology
 from orch.records import Settings
 from tests.notation import parse_ops, reread
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from orch import events
 from orch.agents import nvml
 from orch.agents.cpu_backend import CpuBackend
 from orch.agents.installation import installed_versions, require_cupy
@@ -14,9 +13,10 @@ from orch.agents.observers import Observers
 from orch.agents.tracing import read_stamps, typical
 from orch.agents.transport import Transport
 from orch.plans.layout import Layout
-from orch.plans.program import Program
+from orch.plans.lowering.program import Program
 from orch.records import AgentInfo, Geometry, Settings, Telemetry
 from orch.sizes import format_size
+from orch.tracing import events
 
 if TYPE_CHECKING:
     from orch.agents.cuda.backend import CudaBackend

@@ -13,8 +13,8 @@ from orch.dtypes import DATA_TYPES
 from orch.errors import ResourceError, UsageError
 from orch.options import make_geometry
 from orch.plans.collectives import COLLECTIVES, Collective, collective_of
+from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Plan
-from orch.plans.loader import PlanLike, as_plan
 from orch.records import Geometry
 
 _UNIQUE_ID_BYTES = 128

@@ -9,7 +9,6 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from orch import events
 from orch.agents.cpu_executor import CpuExecutor, Recorder, buffer_chunks
 from orch.agents.measure import Mismatch
 from orch.agents.pattern import POISON, Pattern
@@ -17,14 +16,15 @@ from orch.agents.tracing import TRACED_LAUNCHES, Stamps
 from orch.agents.transport import Transport, agreed
 from orch.dtypes import DATA_TYPES, DataType
 from orch.errors import OutOfMemoryError
-from orch.plans.allocation import collector_paused
+from orch.gc_pause import collector_paused
 from orch.plans.collectives import collective_of
 from orch.plans.ir import Buffer
 from orch.plans.layout import Layout
-from orch.plans.program import Program
-from orch.plans.stamping import stamps_per_block
+from orch.plans.lowering.program import Program
+from orch.plans.lowering.stamping import stamps_per_block
 from orch.records import Geometry, Gpu
 from orch.sizes import describe_bytes
+from orch.tracing import events
 
 _BLOCK_ELEMENTS = 1 << 15  # test data is made in pieces that stay in the processor's cache
 

@@ -16,10 +16,10 @@ from orch.errors import DeadlockError, PlanError
 from orch.plans.collectives import held_buffers, storage
 from orch.plans.ir import USER_BUFFERS, Barrier, Block, Buffer, Counter, Move, Operand, Post, SimpleOp, Take, Transfer
 from orch.plans.layout import FLAG_PERIOD, PACKET_DATA_BYTES, Layout, Window, share_span, unrolled, windowed
-from orch.plans.program import Exchange, Program
+from orch.plans.lowering.program import Exchange, Program
+from orch.plans.lowering.stamping import is_stamped
 from orch.plans.scheduling import Scheduler, Task, Waiting
-from orch.plans.stamping import is_stamped
-from orch.plans.waits import describe_waits
+from orch.plans.wait_messages import describe_waits
 
 _SCRATCH = (Buffer.SCRATCH, Buffer.PACKETS)
 Span = tuple[int, int]

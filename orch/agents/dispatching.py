@@ -12,12 +12,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from orch.options import as_list, make_geometry
+from orch.phrases import CPU_SETTING
 from orch.plans.algorithms import algorithms_for, new_plan, single_rank_plan
-from orch.plans.candidates import Space, candidate, candidates, matches
 from orch.plans.ir import Plan
-from orch.plans.tuning import Tuning, best_trial, load_tuning
 from orch.records import Geometry
-from orch.words import CPU_SETTING
+from orch.tuning.candidates import Space, candidate, candidates, matches
+from orch.tuning.results import Tuning, best_trial, load_tuning
 
 _logger = logging.getLogger(__name__)
 _PACKETS_UP_TO = 128 << 10  # packets save two handshakes, and double the bytes

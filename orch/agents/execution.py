@@ -15,11 +15,11 @@ from orch.dtypes import DATA_TYPES
 from orch.errors import UsageError
 from orch.options import make_geometry
 from orch.plans.collectives import collective_of
+from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Buffer, Plan
 from orch.plans.layout import Layout
-from orch.plans.loader import PlanLike, as_plan
-from orch.plans.lowering import lower
-from orch.plans.program import Topology
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Topology
 from orch.records import Geometry
 
 

@@ -4,13 +4,13 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
-from orch import events
 from orch.agents.pattern import Pattern
 from orch.agents.tracing import AgentTrace
 from orch.agents.transport import Transport, all_gather
 from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
 from orch.plans.layout import Layout, ceil_div
+from orch.tracing import events
 
 CHECKED_LAUNCHES = 3  # both halves of double scratch, then a half that holds stale packets
 SAMPLES = 20

@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 
-from orch import events
-from orch.annotation import RangeMarker
 from orch.errors import UsageError
 from orch.records import Settings
+from orch.tracing import events
+from orch.tracing.nvtx import RangeMarker
 
 _logger = logging.getLogger(__name__)
 Callback = Callable[[events.Event], object]

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from orch import events
 from orch.agents.transport import Transport, all_gather
 from orch.plans.ir import Barrier, Block, Buffer, Flush, Post, SimpleOp, Take, Transfer
 from orch.plans.layout import Window, share_span, unrolled, windowed
-from orch.plans.program import Exchange, Program
-from orch.plans.stamping import agent_blocks, executed_ops, is_stamped
-from orch.traces import EXCHANGE_BLOCK, SPAN, Spans
+from orch.plans.lowering.program import Exchange, Program
+from orch.plans.lowering.stamping import agent_blocks, executed_ops, is_stamped
+from orch.tracing import events
+from orch.tracing.spans import EXCHANGE_BLOCK, SPAN, Spans
 
 TRACED_LAUNCHES = 5
 

@@ -3,8 +3,8 @@
 import msgspec
 from msgspec import Struct
 
+from orch.phrases import counted
 from orch.records import Run
-from orch.words import counted
 
 # These change neither what is timed nor how, or show in the placement and the results.
 _IMMATERIAL = {"sizes", "dtype", "priority", "retries", "timeout", "min_busbw", "backend", "on", "exclude", "nodes"}

@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from orch.plans.catalog import FORMS
-from orch.traces import Spans, Trace, is_sliced, track_name, tracks_of
+from orch.plans.op_catalog import FORMS
+from orch.tracing.spans import Spans, Trace, is_sliced, track_name, tracks_of
 
 # A rank is blamed only for a lag that is a real part of the launch, and well beyond the ranks' usual spread.
 # Where blocks take turns, a launch is the sum of all their work, and the processor's timing is noisier.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orch.errors import UsageError
-from orch.traces import SPAN, WAITS, Spans
+from orch.tracing.spans import SPAN, WAITS, Spans
 
 MAX_DUMP_BYTES = 128 << 20
 MAX_RANK = 1 << 16

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orch.analysis.npkit import read_dump
-from orch.clocks import align
 from orch.db.creation import Imported, NewRun, Subject, create_imported
 from orch.db.database import Database
 from orch.db.history import find_run
 from orch.db.traces import trace_row
+from orch.phrases import IMPORTED_NPKIT, counted, printable
 from orch.records import Run, Settings
-from orch.traces import SIGNALS, Spans, Trace
-from orch.words import IMPORTED_NPKIT, counted, printable
+from orch.tracing.clocks import align
+from orch.tracing.spans import SIGNALS, Spans, Trace
 
 Turns = dict[tuple[int, int], dict[int, list[int]]]  # by launch and block, then by rank
 

@@ -3,7 +3,6 @@
 from msgspec import Struct
 
 from orch.errors import UsageError
-from orch.plans.catalog import BUFFER_LETTERS
 from orch.plans.ir import (
     NO_SIZE_LIMIT,
     WHOLE,
@@ -18,7 +17,8 @@ from orch.plans.ir import (
     Take,
     Transfer,
 )
-from orch.plans.program import Phase, Program, Topology
+from orch.plans.lowering.program import Phase, Program, Topology
+from orch.plans.op_catalog import BUFFER_LETTERS
 
 _LETTERS = {buffer: letter for letter, buffer in BUFFER_LETTERS.items()} | {Buffer.PACKETS: "s*"}
 

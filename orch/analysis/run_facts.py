@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
+from orch.phrases import counted, describe_placement, figure, listed
 from orch.records import Attempt, Result, Run
 from orch.sizes import format_size
-from orch.words import counted, describe_placement, figure, listed
 
 
 def placement_of(run: Run) -> str:

@@ -6,11 +6,11 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from orch.analysis.plan_summary import describe_op
 from orch.errors import PlanError
+from orch.phrases import printable
 from orch.plans.checker.trace import Event, OverBudgetError, Step, Trace
 from orch.plans.checker.verdict import GENERIC_CHUNK_BYTES
 from orch.plans.ir import Barrier, Counter, Flush, Plan, Post, SimpleOp, Transfer
 from orch.plans.layout import UNIT, bytes_per_round, round_up
-from orch.words import printable
 
 MOST_ARROWS = 300
 _COLUMN, _ROW, _BOX_WIDTH, _BOX_HEIGHT = 112, 22, 76, 17

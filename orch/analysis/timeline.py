@@ -7,7 +7,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
 from orch.analysis.explanation import critical_path, launches_of
-from orch.traces import SIGNALS, WAITS, Trace, tracks_of
+from orch.tracing.spans import SIGNALS, WAITS, Trace, tracks_of
 
 _MOST_SPANS = 50_000  # the longest: more could not be told apart
 _MOST_LABELS = 40

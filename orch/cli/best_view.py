@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import msgspec
 
 from orch.cli.output import print_csv, print_json, print_table, say
-from orch.plans.tuning import SizeRange, Tuning
+from orch.phrases import figure, time_unit
 from orch.records import Trial
 from orch.sizes import format_size
-from orch.words import figure, time_unit
+from orch.tuning.results import SizeRange, Tuning
 
 
 def _range_row(sizes: SizeRange, winner: Trial) -> list[object]:

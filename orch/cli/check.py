@@ -7,8 +7,8 @@ import typer
 from orch.cli.common import Json, PlanPaths, for_each
 from orch.cli.output import print_json, say
 from orch.cli.run_view import print_findings
+from orch.phrases import counted
 from orch.sizes import parse_size
-from orch.words import counted
 
 
 def check(

@@ -7,8 +7,8 @@ import typer
 
 from orch.cli.common import Csv, Json, RunReference, options, require_one_format
 from orch.cli.output import notice, print_csv, print_json, print_table, say
+from orch.phrases import figure
 from orch.sizes import format_size
-from orch.words import figure
 
 if TYPE_CHECKING:
     from orch.analysis.comparison import Change, Comparison

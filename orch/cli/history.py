@@ -11,8 +11,8 @@ import typer
 from orch.cli.common import Csv, Json, RunReference, options, require_one_format
 from orch.cli.output import notice, print_csv, print_json, print_table
 from orch.cli.run_view import print_run
+from orch.phrases import figure
 from orch.records import Run
-from orch.words import figure
 
 if TYPE_CHECKING:
     from orch.db.filters import Filters

@@ -8,7 +8,7 @@ from itertools import chain
 
 import msgspec
 
-from orch.words import printable
+from orch.phrases import printable
 
 
 def say(line: str = "") -> None:

@@ -72,7 +72,7 @@ def show(
     from orch.analysis.plan_summary import summarise
     from orch.analysis.schedule_drawing import draw_schedule
     from orch.cli.plan_view import print_summary
-    from orch.plans.loader import load
+    from orch.plans.formats.loader import load
 
     if output and not output.lower().endswith(".svg"):
         raise UsageError(f"{output}: the schedule is drawn as an SVG. Give a name that ends in .svg.")
@@ -92,8 +92,8 @@ def convert(path: PlanPath, output: Output) -> None:
     """
     from orch.plans.checker.findings import Findings
     from orch.plans.checker.upstream import report_upstream_differences
-    from orch.plans.loader import load, parse_plan
-    from orch.plans.v2_writer import write_v2
+    from orch.plans.formats.loader import load, parse_plan
+    from orch.plans.formats.v2_writer import write_v2
 
     converted = parse_plan(write_v2(load(path)), output)
     _write(output, converted.source, converted.name)

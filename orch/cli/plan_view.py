@@ -2,8 +2,8 @@
 
 from orch.analysis.plan_summary import PlanSummary
 from orch.cli.output import print_table, say
+from orch.phrases import counted
 from orch.sizes import format_size
-from orch.words import counted
 
 
 def print_summary(summary: PlanSummary) -> None:

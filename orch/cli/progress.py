@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from orch.cli.common import options
 from orch.cli.run_view import RunPrinter
-from orch.entries import Entry
+from orch.journal_entry import Entry
 from orch.orchestrator.desk import Watcher
 from orch.records import Run
 

@@ -9,7 +9,7 @@ from orch.cli.common import Json, options
 from orch.cli.history import FilterOptions, print_run_table
 from orch.cli.output import notice, print_json, say
 from orch.errors import DatabaseError
-from orch.words import counted
+from orch.phrases import counted
 
 _DEFAULT_AGE = "90d"
 _RUNS_SHOWN = 20

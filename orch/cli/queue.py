@@ -12,7 +12,7 @@ from orch.cli.run_view import RunPrinter
 from orch.errors import UsageError
 
 if TYPE_CHECKING:
-    from orch.entries import Entry
+    from orch.journal_entry import Entry
 
 
 def wait(

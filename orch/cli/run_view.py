@@ -2,9 +2,9 @@
 
 from orch.analysis.run_facts import facts_of, gpu_warnings, placement_of, result_table
 from orch.cli.output import notice, print_json, print_table, say
+from orch.phrases import figure
 from orch.records import Finding, Run
 from orch.sizes import format_size
-from orch.words import figure
 
 
 class RunPrinter:

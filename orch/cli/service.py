@@ -7,7 +7,7 @@ import typer
 from orch.cli.common import Json, options
 from orch.cli.output import notice, print_json, print_table, say
 from orch.errors import UsageError
-from orch.words import counted
+from orch.phrases import counted
 
 if TYPE_CHECKING:
     from orch.orchestrator.service.status import Status

@@ -51,7 +51,7 @@ def submit(
       orch submit plan.json --detach --priority 5 --retries 2
     """
     from orch.orchestrator.request import require_ranks
-    from orch.plans.loader import load
+    from orch.plans.formats.loader import load
 
     settings = shared.settings(
         threads=threads,
@@ -85,7 +85,7 @@ def rerun(run: RunReference, tag: Tags = None, detach: Detach = False, as_json: 
     """
     from orch.db.database import Database
     from orch.db.history import find_run, plan_source
-    from orch.plans.loader import parse_plan
+    from orch.plans.formats.loader import parse_plan
 
     database = Database(options.db)
     earlier = find_run(database, run)

@@ -9,8 +9,8 @@ from orch.cli.common import Json, RunReference, options
 from orch.cli.output import notice, print_json, print_table, say
 from orch.errors import UsageError
 from orch.files import write_file
+from orch.phrases import counted, figure, printable
 from orch.sizes import format_size, parse_size
-from orch.words import counted, figure, printable
 
 if TYPE_CHECKING:
     from orch.analysis.explanation import Explanation

@@ -8,14 +8,14 @@ import msgspec
 from orch.cli.common import options
 from orch.cli.output import notice, print_csv, print_json, say
 from orch.cli.run_view import RunPrinter
-from orch.entries import Entry
+from orch.journal_entry import Entry
 from orch.orchestrator.desk import Watcher
-from orch.plans.candidates import own_geometry
+from orch.phrases import figure, time_unit
 from orch.plans.ir import Plan
-from orch.plans.tuning import Tuning, winners
 from orch.records import Run, Trial
 from orch.sizes import format_size
-from orch.words import figure, time_unit
+from orch.tuning.candidates import own_geometry
+from orch.tuning.results import Tuning, winners
 
 _TRIAL_COLUMNS = ("candidate", "size_bytes", "time_us", "status", "best_so_far", "reason")
 

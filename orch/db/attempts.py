@@ -11,10 +11,10 @@ import sqlalchemy as sa
 from orch.db.database import Database
 from orch.db.journal import append_entries
 from orch.db.tables import attempts, runs
-from orch.entries import Entry
 from orch.errors import DatabaseError
+from orch.journal_entry import Entry
+from orch.phrases import METHODS, counted
 from orch.records import UNFINISHED, State
-from orch.words import METHODS, counted
 
 Seats = Sequence[tuple[str, int]]  # for each agent, its node's id and how many ranks it hosts
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from orch.db.database import Database
 from orch.db.tables import journal
-from orch.entries import Entry
+from orch.journal_entry import Entry
 
 
 def append_entries(connection: sa.Connection, run_id: int, entries: Sequence[Entry]) -> None:

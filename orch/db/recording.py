@@ -10,8 +10,8 @@ from orch.db import tables
 from orch.db.attempts import AttemptKey, finish_attempt, lose_attempt, renew, start_attempt
 from orch.db.database import Database, patiently
 from orch.db.journal import append_entries
-from orch.entries import Entry
 from orch.errors import SupersededError
+from orch.journal_entry import Entry
 from orch.records import AgentInfo, Result, Skipped, State, Telemetry
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from orch.db.tables import traces
 from orch.errors import UsageError
 from orch.records import HostSpan, Run
 from orch.sizes import format_size
-from orch.traces import SPAN, Trace
+from orch.tracing.spans import SPAN, Trace
 
 _GROWING = ("start", "end", "id")
 

@@ -12,8 +12,8 @@ from orch.db.database import LARGEST_INTEGER, Database, records
 from orch.db.history import plan_source
 from orch.db.tables import plans, trials
 from orch.plans.ir import Plan
-from orch.plans.tuning import Tuning
 from orch.records import Trial
+from orch.tuning.results import Tuning
 
 _IDENTITY = ("plan_digest", "dtype", "size_bytes", "threads", "split", "packet")
 

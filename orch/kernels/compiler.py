@@ -9,9 +9,9 @@ from pathlib import Path
 import filelock
 from cupy.cuda import nvrtc
 
-from orch import events
 from orch.errors import ResourceError
 from orch.home import orch_home
+from orch.tracing import events
 
 _logger = logging.getLogger(__name__)
 _INCLUDE = Path(__file__).with_name("include")

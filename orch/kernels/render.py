@@ -15,8 +15,8 @@ from orch.kernels.table import Formula, Formulas, Slot, stack_rows
 from orch.kernels.workspace import number_counters
 from orch.plans.ir import Buffer
 from orch.plans.layout import PACKET_DATA_BYTES
-from orch.plans.program import Program
-from orch.plans.stamping import agent_blocks
+from orch.plans.lowering.program import Program
+from orch.plans.lowering.stamping import agent_blocks
 
 KERNEL_NAME = "orch_plan"
 CLOCK_SOURCE = (

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from orch.kernels.table import Formula, Formulas, Slot
 from orch.plans.ir import Barrier, Block, Buffer, Counter, Move, Operand, Pipeline, Post, SimpleOp, Take, Transfer
 from orch.plans.layout import UNIT
-from orch.plans.stamping import is_stamped
+from orch.plans.lowering.stamping import is_stamped
 
 SYNC = "__syncthreads();"
 SYNC_AFTER_WAIT = "__syncthreads(); if (gave_up()) return;"

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from orch.plans.ir import Barrier, Buffer, Counter, Post, Take, Transfer
 from orch.plans.layout import round_up
-from orch.plans.program import Program
+from orch.plans.lowering.program import Program
 
 COUNTER_BYTES = 128  # a cache line each, so that polling one does not slow another
 REGION_ALIGNMENT = 256

@@ -13,7 +13,7 @@ import ray
 from orch.agents.agent import Agent
 from orch.agents.installation import installed_versions
 from orch.errors import OrchError
-from orch.events import Event
+from orch.tracing.events import Event
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from orch.db.recording import RunWriter
-from orch.entries import Entry
 from orch.errors import DatabaseError, FaultError, NodeLeftError, OrchError, SupersededError
+from orch.journal_entry import Entry
 from orch.orchestrator.journal import Listener, RunJournal
 
 Work = Callable[[RunJournal], None]

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from orch import events, processes
+from orch import processes
 from orch.db.attempts import cancel_run
 from orch.db.creation import NewRun, create_queued, create_refused, create_started
 from orch.db.database import Database
@@ -18,8 +18,8 @@ from orch.db.location import Location
 from orch.db.queue import Request
 from orch.db.recording import RunWriter
 from orch.db.service import live_service
-from orch.entries import Entry, Outcome, log_entry
 from orch.errors import OrchError, UsageError
+from orch.journal_entry import Entry, Outcome, log_entry
 from orch.orchestrator.attempt import conduct
 from orch.orchestrator.following import EventRelay, follow
 from orch.orchestrator.journal import Journal, RunJournal
@@ -29,8 +29,9 @@ from orch.plans.checker.verdict import Checked, examine, refusal
 from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
 from orch.plans.ranges import require_in_range
-from orch.plans.tuning import Tuning
 from orch.records import Run, Settings
+from orch.tracing import events
+from orch.tuning.results import Tuning
 
 if TYPE_CHECKING:
     from orch.orchestrator.cluster import Cluster

@@ -11,11 +11,11 @@ from orch.errors import OrchError
 from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.group import agent_group
 from orch.orchestrator.placement import Placement
+from orch.phrases import counted
 from orch.plans.algorithms import new_plan
 from orch.plans.checker.verdict import examine
-from orch.plans.lowering import lower
+from orch.plans.lowering.lower import lower
 from orch.records import Node, Settings
-from orch.words import counted
 
 _PATIENCE_SECONDS = 20
 _TIMEOUT_SECONDS = 120

@@ -7,16 +7,16 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from orch import events
 from orch.db.attempts import reap
 from orch.db.database import Database, patiently
 from orch.db.history import find_run
 from orch.db.journal import read_entries
 from orch.db.queue import state_of
-from orch.entries import Entry
 from orch.errors import OrchError
+from orch.journal_entry import Entry
 from orch.orchestrator.service.status import waits_for
 from orch.records import UNFINISHED, Run
+from orch.tracing import events
 
 _logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.3

@@ -16,18 +16,18 @@ from msgspec.structs import replace
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from orch import events
 from orch.agents.installation import installed_versions, version_conflicts
 from orch.agents.measure import Measurement
-from orch.entries import Entry
 from orch.errors import FaultError, NodeLeftError, OrchError, ResourceError
+from orch.journal_entry import Entry
 from orch.orchestrator.actor import AgentActor, Location
 from orch.orchestrator.journal import Journal
 from orch.orchestrator.placement import Placement
+from orch.phrases import CPU_SETTING, counted, listed
 from orch.plans.ir import Plan
-from orch.plans.program import Topology
+from orch.plans.lowering.program import Topology
 from orch.records import AgentInfo, Settings
-from orch.words import CPU_SETTING, counted, listed
+from orch.tracing import events
 
 _logger = logging.getLogger(__name__)
 WAIT_DEADLINE_SECONDS = 30  # for one wait in a kernel, unless the run has a timeout

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Self
 
 from orch.db.recording import RunWriter
-from orch.entries import Entry, log_entry
 from orch.errors import DatabaseError, SupersededError
-from orch.events import Event
+from orch.journal_entry import Entry, log_entry
+from orch.tracing.events import Event
 
 Listener = Callable[[Entry], None]
 _logger = logging.getLogger(__name__)

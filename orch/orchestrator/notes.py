@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from orch.orchestrator.group import AgentGroup
-from orch.plans.catalog import FORMS
+from orch.phrases import counted
 from orch.plans.ir import Plan
-from orch.plans.program import Program
+from orch.plans.lowering.program import Program
+from orch.plans.op_catalog import FORMS
 from orch.records import Settings, Trial
 from orch.sizes import format_size
-from orch.words import counted
 
 
 def method_notes(

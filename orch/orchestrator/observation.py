@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from orch import events
 from orch.agents.tracing import AgentTrace
 from orch.db.recording import Row, RunWriter
 from orch.db.traces import trace_row
@@ -16,6 +15,7 @@ from orch.orchestrator.group import AgentGroup, Limit
 from orch.orchestrator.trace_assembly import assemble
 from orch.plans.ir import Plan
 from orch.records import HostSpan, Settings
+from orch.tracing import events
 
 _FAREWELL_SECONDS = 3  # after a failure, when an agent may be stuck
 

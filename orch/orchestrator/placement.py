@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from orch.errors import PlacementError
+from orch.phrases import counted, describe_placement
 from orch.records import Node, Settings
-from orch.words import counted, describe_placement
 
 
 class Placement(NamedTuple):

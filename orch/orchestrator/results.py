@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from orch.agents.measure import Measurement
 from orch.plans.collectives import collective_of, shared_buffer
 from orch.plans.ir import Plan
-from orch.plans.program import Program
+from orch.plans.lowering.program import Program
 from orch.records import Result, Trial
 
 

@@ -6,14 +6,13 @@ import time
 
 from msgspec.structs import replace
 
-from orch import events
 from orch.agents.measure import Measurement
 from orch.db.database import patiently
 from orch.db.history import find_run
 from orch.db.recording import Row, result_row
 from orch.db.trials import stored_trials
-from orch.entries import Entry
 from orch.errors import OrchError
+from orch.journal_entry import Entry
 from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.group import WAIT_DEADLINE_SECONDS, AgentGroup, agent_group
 from orch.orchestrator.journal import RunJournal
@@ -22,14 +21,15 @@ from orch.orchestrator.observation import Observation
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.request import resolve_sizes
 from orch.orchestrator.results import summarise
+from orch.phrases import counted, figure
 from orch.plans.checker.verdict import Checked
 from orch.plans.ir import Plan
-from orch.plans.lowering import lower
-from orch.plans.program import Program
-from orch.plans.tuning import best_trial
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Program
 from orch.records import Settings, Trial
 from orch.sizes import format_size
-from orch.words import counted, figure
+from orch.tracing import events
+from orch.tuning.results import best_trial
 
 
 class Runner:

@@ -14,12 +14,12 @@ from orch.errors import OrchError, UsageError
 from orch.options import as_list, make_geometry
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.request import require_ranks, tuning_sizes
-from orch.plans.candidates import Candidate, Space, built_ins, candidates, label_plans
 from orch.plans.collectives import COLLECTIVES, collective_name, collective_of
+from orch.plans.formats.loader import PlanLike, as_plan, parse_plan
 from orch.plans.ir import Plan
-from orch.plans.loader import PlanLike, as_plan, parse_plan
-from orch.plans.tuning import Tuning
 from orch.records import Settings, Trial
+from orch.tuning.candidates import Candidate, Space, built_ins, candidates, label_plans
+from orch.tuning.results import Tuning
 
 
 class Search(NamedTuple):

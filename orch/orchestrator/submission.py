@@ -15,9 +15,9 @@ from orch.orchestrator.desk import Desk, Watcher
 from orch.orchestrator.following import follow
 from orch.orchestrator.request import require_ranks
 from orch.orchestrator.searches import make_searches, make_space, resolve_target
-from orch.plans.loader import PlanLike, as_plan
-from orch.plans.tuning import Tuning
+from orch.plans.formats.loader import PlanLike, as_plan
 from orch.records import Run
+from orch.tuning.results import Tuning
 
 
 def submit(

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from orch.agents.tracing import AgentTrace, Packets
-from orch.clocks import align
 from orch.plans.ir import Counter, Plan
-from orch.traces import Spans, Trace
+from orch.tracing.clocks import align
+from orch.tracing.spans import Spans, Trace
 
 _DRIFT_NS = 50_000  # allowed for, between the launch and the readings of the clocks
 

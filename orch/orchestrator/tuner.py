@@ -9,22 +9,22 @@ from msgspec.structs import replace
 
 from orch.db.database import Database, patiently
 from orch.db.trials import store_plans, store_trials, stored_trials
-from orch.entries import Entry
 from orch.errors import OrchError, OutOfMemoryError, UnsupportedError
+from orch.journal_entry import Entry
 from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.group import WAIT_DEADLINE_SECONDS, AgentGroup, agent_group
 from orch.orchestrator.journal import Journal
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.request import out_of_bounds, tuning_sizes
 from orch.orchestrator.searches import Search
-from orch.plans.candidates import Candidate, candidate, own_geometry
+from orch.phrases import counted, figure
 from orch.plans.checker.verdict import examine, refusal
 from orch.plans.ir import Plan
-from orch.plans.lowering import lower
-from orch.plans.tuning import Tuning, winners
+from orch.plans.lowering.lower import lower
 from orch.records import Geometry, Trial
 from orch.sizes import format_size
-from orch.words import counted, figure
+from orch.tuning.candidates import Candidate, candidate, own_geometry
+from orch.tuning.results import Tuning, winners
 
 _COMPILED_TOGETHER = 32  # few enough that a budget is not overrun by much
 _FINALISTS = 2

@@ -9,8 +9,8 @@ from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.group import agent_group
 from orch.plans.collectives import COLLECTIVES
 from orch.plans.layout import usable_size
-from orch.plans.lowering import lower
-from orch.plans.program import Topology
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Topology
 from orch.records import Settings
 from tests.conftest import cli, cli_json, gpu_node, ray_cluster
 from tests.samples import CORPUS, FAMILIES, ODD_SIZE, TWO_NODE, needs_corpus, within_bounds

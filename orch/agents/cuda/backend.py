@@ -26,7 +26,7 @@ from orch.dtypes import DATA_TYPES
 from orch.errors import ResourceError, UnsupportedError
 from orch.plans.ir import USER_BUFFERS
 from orch.plans.layout import Layout
-from orch.plans.program import Program
+from orch.plans.lowering.program import Program
 from orch.records import Geometry, Gpu
 
 

@@ -18,8 +18,8 @@ from orch.errors import UsageError
 from orch.plans.collectives import collective_of, held_buffers, part_offset
 from orch.plans.ir import USER_BUFFERS, Buffer, Plan
 from orch.plans.layout import Layout
-from orch.plans.lowering import lower
-from orch.plans.program import Topology
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Topology
 from orch.records import Geometry
 
 _LEAST_CAPACITY = 1 << 16

@@ -20,7 +20,7 @@ from orch.kernels.geometry import (
 from orch.kernels.render import KERNEL_NAME, Kernel, Variant, render
 from orch.kernels.workspace import WorkspaceMap, number_counters
 from orch.plans.layout import UNIT, Layout
-from orch.plans.program import Phase, Program
+from orch.plans.lowering.program import Phase, Program
 from orch.records import Geometry
 
 

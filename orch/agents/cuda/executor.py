@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from cupy.cuda import runtime
 
-from orch import events
 from orch.agents.cuda.compiled import CompiledProgram
 from orch.agents.cuda.launching import KernelLaunch
 from orch.agents.cuda.memory import HostWords, download, upload
@@ -17,8 +16,9 @@ from orch.kernels.table import arguments_layout, build_table
 from orch.kernels.workspace import Region
 from orch.plans.ir import Buffer
 from orch.plans.layout import FLAG_PERIOD, UNIT, Layout
-from orch.plans.program import Exchange
-from orch.plans.waits import describe_waits
+from orch.plans.lowering.program import Exchange
+from orch.plans.wait_messages import describe_waits
+from orch.tracing import events
 
 Pointers = Mapping[tuple[int, Buffer], int]
 

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 from cupy.cuda import runtime
 
-from orch import events
 from orch.agents.cuda.bench import CudaBench
 from orch.agents.cuda.compiled import CompiledProgram
 from orch.agents.cuda.executor import Recording, in_turn
@@ -15,7 +14,8 @@ from orch.agents.cuda.memory import download
 from orch.agents.cuda.nccl import Enqueue
 from orch.agents.tracing import TRACED_LAUNCHES, Stamps
 from orch.kernels.render import CLOCK_SOURCE
-from orch.plans.stamping import stamps_per_block
+from orch.plans.lowering.stamping import stamps_per_block
+from orch.tracing import events
 
 _CLOCK_READINGS = 20
 

@@ -17,10 +17,10 @@ from orch.db.creation import Imported, NewRun, Subject, create_imported
 from orch.db.database import Database
 from orch.errors import UsageError
 from orch.files import read_file
+from orch.phrases import IMPORTED_NCCL_TESTS, counted, printable
 from orch.plans.collectives import collective_name
 from orch.records import AgentInfo, Gpu, Result, Settings
 from orch.sizes import MAX_SIZE
-from orch.words import IMPORTED_NCCL_TESTS, counted, printable
 
 MAX_FILE_BYTES = 64 << 20
 MAX_TESTS = 10_000

@@ -18,9 +18,9 @@ from orch.db.history import runs_of_plan
 from orch.db.traces import load_trace, traced_sizes
 from orch.db.trials import stored_tunings
 from orch.errors import UsageError
+from orch.phrases import figure, printable, time_unit
 from orch.records import Run
 from orch.sizes import format_size
-from orch.words import figure, printable, time_unit
 
 MAX_RUNS = 20
 _TREND_RUNS = 200

@@ -10,14 +10,14 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from orch import events, processes
+from orch import processes
 from orch.db.attempts import AttemptKey
 from orch.db.database import Database, patiently
 from orch.db.history import find_run, plan_source
 from orch.db.queue import Request, Running, snapshot
 from orch.db.recording import RunWriter, result_row
-from orch.entries import Entry, Outcome, log_entry
 from orch.errors import FaultError, NodeLeftError, OrchError, ResourceError, SupersededError
+from orch.journal_entry import Entry, Outcome, log_entry
 from orch.orchestrator.attempt import conduct
 from orch.orchestrator.cluster import Cluster
 from orch.orchestrator.journal import RunJournal
@@ -30,8 +30,9 @@ from orch.orchestrator.service.config import ServiceFolder
 from orch.orchestrator.service.logs import log_to_stderr
 from orch.orchestrator.tuner import Tuner
 from orch.plans.checker.verdict import examine
-from orch.plans.loader import parse_plan
-from orch.plans.tuning import winners
+from orch.plans.formats.loader import parse_plan
+from orch.tracing import events
+from orch.tuning.results import winners
 
 _logger = logging.getLogger("orch")
 _STOP_SECONDS = 10

@@ -16,7 +16,7 @@ from ray.job_submission import JobSubmissionClient
 from orch.db.queue import Running, Waiting
 from orch.errors import ResourceError
 from orch.orchestrator.service.config import ServiceFolder
-from orch.words import printable
+from orch.phrases import printable
 
 _REQUEST_SECONDS = 30
 _NAME_LENGTH = 40

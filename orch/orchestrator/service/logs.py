@@ -2,7 +2,7 @@
 
 import logging
 
-from orch.words import printable
+from orch.phrases import printable
 
 
 class _Formatter(logging.Formatter):

@@ -8,8 +8,8 @@ from orch.db.database import Database
 from orch.db.filters import Filters
 from orch.db.history import select_runs
 from orch.db.queue import count_by_state
+from orch.phrases import printable
 from orch.records import State
-from orch.words import printable
 
 _RECENT_RUNS = 50  # bounds the number of series
 _LABELS = ("plan", "digest", "collective", "ranks", "backend", "gpu")

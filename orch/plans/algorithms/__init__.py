@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from orch.errors import UsageError
 from orch.plans.algorithms import allgather, allreduce, permutations, reducescatter
-from orch.plans.builder import Lane
+from orch.plans.algorithms.builder import Lane
 from orch.plans.collectives import COLLECTIVES, require_collective
+from orch.plans.formats.loader import parse_plan
+from orch.plans.formats.v2_writer import write_v2
 from orch.plans.ir import USER_BUFFERS, Buffer, Plan, RankSpec, Share, Transfer
-from orch.plans.loader import parse_plan
-from orch.plans.v2_writer import write_v2
 
 MOST_RANKS = 64
 _MOST_LANES = 8

@@ -1,6 +1,6 @@
 """Allgather, in place."""
 
-from orch.plans.builder import Lane, output_of, packets_of
+from orch.plans.algorithms.builder import Lane, output_of, packets_of
 
 
 def direct(lane: Lane) -> None:

@@ -1,6 +1,6 @@
 """Allreduce, in place."""
 
-from orch.plans.builder import Lane, input_of, packets_of, scratch_of
+from orch.plans.algorithms.builder import Lane, input_of, packets_of, scratch_of
 
 
 def direct(lane: Lane) -> None:

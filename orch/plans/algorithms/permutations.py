@@ -1,7 +1,7 @@
 """Alltoall and sendrecv, out of place."""
 
 from orch.plans.algorithms.allgather import unpack_from_peers
-from orch.plans.builder import Lane, output_of, packets_of
+from orch.plans.algorithms.builder import Lane, output_of, packets_of
 
 
 def alltoall_direct(lane: Lane) -> None:

@@ -1,6 +1,6 @@
 """Reduce-scatter, out of place. The input is left as it was."""
 
-from orch.plans.builder import Lane, input_of, packets_of, scratch_of
+from orch.plans.algorithms.builder import Lane, input_of, packets_of, scratch_of
 
 
 def direct(lane: Lane) -> None:

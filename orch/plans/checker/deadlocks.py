@@ -4,12 +4,12 @@ from bisect import bisect_left
 from collections import defaultdict
 from functools import partial
 
+from orch.phrases import counted
 from orch.plans.checker.findings import Findings
 from orch.plans.checker.trace import Stuck, Trace
 from orch.plans.ir import Barrier, Counter, Operand, Post, SimpleOp, Transfer
 from orch.plans.layout import rounds
-from orch.plans.waits import describe_wait
-from orch.words import counted
+from orch.plans.wait_messages import describe_wait
 
 _LONGEST_CYCLE_SHOWN = 8
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
-from orch.plans.catalog import PACKET_OPS
 from orch.plans.checker.findings import Findings
 from orch.plans.checker.launches import launch_races
 from orch.plans.checker.memory import Memory, Need, Reason
 from orch.plans.checker.ordering import Ordering, Rules
 from orch.plans.checker.trace import Cell, Event, Trace
 from orch.plans.ir import Counter, Operand
-from orch.plans.program import Safeguards
+from orch.plans.lowering.program import Safeguards
+from orch.plans.op_catalog import PACKET_OPS
 
 _UNMET_KINDS = {
     Reason.CONFLICT: "race",

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from orch.plans.catalog import PACKET_OPS
 from orch.plans.checker.memory import Memory, Need
 from orch.plans.checker.trace import Event, OverBudgetError, Step, Trace
 from orch.plans.ir import Barrier, Buffer, Counter, Flush, Transfer
+from orch.plans.op_catalog import PACKET_OPS
 
 _MOST_BITS_KEPT = 6 * 10**9
 _MOST_BITS_MERGED = 10**11

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from orch.plans.catalog import FORMS, form_of
 from orch.plans.checker.findings import Findings
 from orch.plans.ir import (
     Barrier,
@@ -21,6 +20,7 @@ from orch.plans.ir import (
     simple_ops,
 )
 from orch.plans.layout import UNIT, ceil_div, round_up, rounds
+from orch.plans.op_catalog import FORMS, form_of
 from orch.sizes import format_size
 
 _OPS_PER_BLOCK = 64

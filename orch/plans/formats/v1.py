@@ -3,8 +3,18 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from orch.plans.catalog import Operands, form_of, summed
-from orch.plans.document import Node
+from orch.plans.formats.document import Node
+from orch.plans.formats.limits import MAX_CHUNKS
+from orch.plans.formats.shared_keys import (
+    Links,
+    OperandBudget,
+    as_packets,
+    complete_specs,
+    far_end,
+    read_buffer,
+    read_group,
+    read_header,
+)
 from orch.plans.ir import (
     Barrier,
     Block,
@@ -21,17 +31,7 @@ from orch.plans.ir import (
     Take,
     Transfer,
 )
-from orch.plans.limits import MAX_CHUNKS
-from orch.plans.reading import (
-    Links,
-    OperandBudget,
-    as_packets,
-    complete_specs,
-    far_end,
-    read_buffer,
-    read_group,
-    read_header,
-)
+from orch.plans.op_catalog import Operands, form_of, summed
 
 _CHANNEL_TYPES = {"sm": "memory", "memory": "memory", "proxy": "port", "port": "port", "nvls": "switch"}
 # v1's `cpkt` unpacks, the opposite of v2's.

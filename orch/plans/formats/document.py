@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from orch import files
 from orch.errors import PlanError
-from orch.plans.limits import MAX_COUNT, MAX_FILE_BYTES, MAX_NESTING
+from orch.plans.formats.limits import MAX_COUNT, MAX_FILE_BYTES, MAX_NESTING
 
 T = TypeVar("T")
 _PLAN_START = re.compile(r'\A\s*\{|(?<![^\r\n])\{(?=\s*")')

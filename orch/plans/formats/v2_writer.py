@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from orch.plans.catalog import BUFFER_LETTERS, Operands, form_of
+from orch.plans.formats.shared_keys import far_end
 from orch.plans.ir import (
     WHOLE,
     Barrier,
@@ -24,7 +24,7 @@ from orch.plans.ir import (
     Transfer,
     simple_ops,
 )
-from orch.plans.reading import far_end
+from orch.plans.op_catalog import BUFFER_LETTERS, Operands, form_of
 
 Json = dict[str, Any]
 _LETTERS = {buffer: letter for letter, buffer in BUFFER_LETTERS.items()} | {Buffer.PACKETS: "s"}

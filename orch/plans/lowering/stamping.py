@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from orch.plans.ir import Barrier, Block, Pipeline, Post, SimpleOp, Take, Transfer, simple_ops
 from orch.plans.layout import rounds
-from orch.plans.program import Phase, Program
+from orch.plans.lowering.program import Phase, Program
 
 MOST_STAMPS = 1 << 20  # for one launch on one agent
 

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from orch.plans.allocation import collector_paused
-from orch.plans.document import Node, parse_document, read_file
+from orch.gc_pause import collector_paused
+from orch.plans.formats.document import Node, parse_document, read_file
+from orch.plans.formats.limits import MAX_OPS, MAX_RANKS
+from orch.plans.formats.v1 import read_v1
+from orch.plans.formats.v2 import read_v2
 from orch.plans.ir import Plan
-from orch.plans.limits import MAX_OPS, MAX_RANKS
-from orch.plans.v1 import read_v1
-from orch.plans.v2 import read_v2
 
 PlanLike = Plan | str | os.PathLike[str]
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from orch.traces import Spans
+from orch.tracing.spans import Spans
 
 
 def align(

@@ -4,11 +4,11 @@ import unicodedata
 from collections import Counter as Tally
 from typing import Any
 
-from orch.plans.catalog import BUFFER_LETTERS
 from orch.plans.collectives import COLLECTIVES, collective_name
-from orch.plans.document import Node
+from orch.plans.formats.document import Node
+from orch.plans.formats.limits import MAX_OPERANDS
 from orch.plans.ir import NO_SIZE_LIMIT, Buffer, Counter, Operand, RankSpec
-from orch.plans.limits import MAX_OPERANDS
+from orch.plans.op_catalog import BUFFER_LETTERS
 
 MAX_NAME_LENGTH = 1000
 

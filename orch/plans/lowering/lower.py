@@ -1,14 +1,14 @@
 """Lowers a plan to a placement."""
 
 from orch.errors import UnsupportedError
-from orch.plans.allocation import collector_paused
+from orch.gc_pause import collector_paused
 from orch.plans.checker.trace import OverBudgetError
 from orch.plans.checker.verdict import Checked, examine
 from orch.plans.ir import Block, Counter, Plan, Post, Site, Take
-from orch.plans.phases import assign_phases
-from orch.plans.program import Exchange, Phase, Program, Safeguards, Topology
+from orch.plans.lowering.phases import assign_phases
+from orch.plans.lowering.program import Exchange, Phase, Program, Safeguards, Topology
+from orch.plans.lowering.staging import Staging
 from orch.plans.ranges import require_in_range
-from orch.plans.staging import Staging
 
 
 @collector_paused()

@@ -12,12 +12,12 @@ import msgspec
 
 from orch.errors import UsageError
 from orch.files import write_file
-from orch.plans.candidates import matches
-from orch.plans.document import parse_document, read_file
+from orch.plans.formats.document import parse_document, read_file
+from orch.plans.formats.loader import parse_plan
 from orch.plans.ir import Plan
-from orch.plans.loader import parse_plan
 from orch.records import Trial
 from orch.sizes import format_size, parse_size
+from orch.tuning.candidates import matches
 
 FILE_FORMAT = 1
 REACH = 16  # a result is trusted up to this many times the largest tuned size

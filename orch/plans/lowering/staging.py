@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from orch.plans.ir import Block, Buffer, Counter, Move, Operand, Post, Share, SimpleOp, Site, Take, Transfer
-from orch.plans.phases import Phased
-from orch.plans.program import Exchange, Message, Phase
+from orch.plans.lowering.phases import Phased
+from orch.plans.lowering.program import Exchange, Message, Phase
 
 _COPYING_BLOCKS = 8  # for each rank, to fill and empty staging
 

@@ -3,8 +3,18 @@
 from collections import defaultdict
 from typing import TypeVar
 
-from orch.plans.catalog import FORMS, Operands, Role, form_of, summed
-from orch.plans.document import Node
+from orch.plans.formats.document import Node
+from orch.plans.formats.limits import MAX_CHUNKS
+from orch.plans.formats.shared_keys import (
+    Links,
+    OperandBudget,
+    as_packets,
+    complete_specs,
+    far_end,
+    read_buffer,
+    read_group,
+    read_header,
+)
 from orch.plans.ir import (
     WHOLE,
     Barrier,
@@ -26,17 +36,7 @@ from orch.plans.ir import (
     Take,
     Transfer,
 )
-from orch.plans.limits import MAX_CHUNKS
-from orch.plans.reading import (
-    Links,
-    OperandBudget,
-    as_packets,
-    complete_specs,
-    far_end,
-    read_buffer,
-    read_group,
-    read_header,
-)
+from orch.plans.op_catalog import FORMS, Operands, Role, form_of, summed
 
 T = TypeVar("T")
 _LINK_TYPES = ("memory", "port")

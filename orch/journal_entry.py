@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
-from orch.events import Event
 from orch.records import Trial
+from orch.tracing.events import Event
 
 
 class Outcome(Struct, frozen=True):

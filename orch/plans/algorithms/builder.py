@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from orch.plans.catalog import FORMS, Role, summed
 from orch.plans.ir import Block, Buffer, Counter, Nop, Operand, Post, Share, SimpleOp, Site, Take, Transfer
+from orch.plans.op_catalog import FORMS, Role, summed
 
 
 def input_of(rank: int, chunk: int = 0) -> Operand:

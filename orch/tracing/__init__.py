@@ -1,0 +1,1 @@
+"""Events and their subscribers, spans, clocks and NVTX ranges."""
