@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.servers import ORCH, orch_output
-from orch.agents.nvml import visible_gpu_count
+from orch.runtime.nvml import visible_gpu_count
 
 PLAN = Path(__file__).parents[1] / "examples" / "allreduce_direct_n16.json"
 MIB = 1 << 20

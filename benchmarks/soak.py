@@ -15,12 +15,12 @@ from pathlib import Path
 import orch
 from benchmarks.in_process import KEEP_STREAMS_CONCURRENT, ThreadTransport, on_threads
 from orch.agents.agent import Agent
-from orch.agents.transport import barrier
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Geometry
+from orch.runtime.transport import barrier
 
 # A packet plan, a signal plan, and a pipeline at three rounds.
 PLANS = {"allreduce_pkt_n8": 1 << 16, "allreduce_n8": 1 << 16, "alltoall_pipeline_n2": 5 << 20}
@@ -37,7 +37,7 @@ INLINE void jitter() {
 @contextmanager
 def delayed_blocks() -> Iterator[None]:
     """Kernels rendered inside sleep at random before their steps."""
-    from orch.agents.cuda import compiled
+    from orch.runtime.cuda import compiled
 
     render = compiled.render
 

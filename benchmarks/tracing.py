@@ -17,8 +17,6 @@ import numpy as np
 
 import orch
 from orch.agents.agent import Agent
-from orch.agents.nvml import visible_gpu_count
-from orch.agents.transport import Alone
 from orch.db.creation import Imported, NewRun, create_imported
 from orch.db.database import Database
 from orch.db.traces import trace_row
@@ -27,6 +25,8 @@ from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Geometry, Settings
+from orch.runtime.nvml import visible_gpu_count
+from orch.runtime.transport import Alone
 from orch.tracing import events
 from orch.tracing.spans import SPAN, Trace
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from orch.agents.communicator import Communicator as Communicator
-    from orch.agents.communicator import unique_id as unique_id
-    from orch.agents.dispatching import dispatch as dispatch
-    from orch.agents.execution import execute as execute
     from orch.analysis.comparison import compare as compare
     from orch.db.history import runs as runs
     from orch.errors import OrchError as OrchError
+    from orch.library.communicator import Communicator as Communicator
+    from orch.library.communicator import unique_id as unique_id
+    from orch.library.dispatching import dispatch as dispatch
+    from orch.library.execution import execute as execute
     from orch.orchestrator.submission import cancel as cancel
     from orch.orchestrator.submission import submit as submit
     from orch.orchestrator.submission import tune as tune
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from orch.tuning.results import Tuning as Tuning
 
 _MODULES = {
-    "Communicator": "agents.communicator",
+    "Communicator": "library.communicator",
     "Event": "tracing.events",
     "Finding": "records",
     "OrchError": "errors",
@@ -50,15 +50,15 @@ _MODULES = {
     "cancel": "orchestrator.submission",
     "check": "plans.checker.verdict",
     "compare": "analysis.comparison",
-    "dispatch": "agents.dispatching",
-    "execute": "agents.execution",
+    "dispatch": "library.dispatching",
+    "execute": "library.execution",
     "load": "plans.formats.loader",
     "new_plan": "plans.algorithms",
     "runs": "db.history",
     "submit": "orchestrator.submission",
     "subscribe": "tracing.events",
     "tune": "orchestrator.submission",
-    "unique_id": "agents.communicator",
+    "unique_id": "library.communicator",
     "wait": "orchestrator.submission",
 }
 __all__ = list(_MODULES)

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from benchmarks.in_process import KEEP_STREAMS_CONCURRENT
 from benchmarks.servers import postgres_programs, postgres_server, ray_nodes
-from orch.agents.nvml import visible_gpu_count
+from orch.runtime.nvml import visible_gpu_count
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 import orch
 from benchmarks.in_process import measure_in_process
-from orch.agents.cpu_executor import CpuExecutor
-from orch.agents.transport import Alone
 from orch.dtypes import DATA_TYPES
 from orch.plans.ir import Barrier, Block, Buffer, Counter, Nop, Pipeline, Post, Take, Transfer
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Settings
+from orch.runtime.cpu.executor import CpuExecutor
+from orch.runtime.transport import Alone
 from tests.notation import reread
 from tests.oracle import expected_outputs
 from tests.samples import FAMILIES, RUNS, sample

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import orch
-from orch.agents.dispatching import current
+from orch.library.dispatching import current
 from orch.records import Geometry
 from tests.conftest import cli, cli_json, ray_cluster
 from tests.notation import reread

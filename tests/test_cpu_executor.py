@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 import orch
 from benchmarks.in_process import measure_in_process
 from orch.agents.agent import Agent
-from orch.agents.transport import Alone
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Geometry, Settings
+from orch.runtime.transport import Alone
 from tests.notation import GOODBYE, HELLO, plan_of
 from tests.oracle import assert_right, random_inputs
 from tests.samples import (

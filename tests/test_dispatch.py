@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 import orch
-from orch.agents.dispatching import current
+from orch.library.dispatching import current
 from orch.records import Geometry
 from orch.tuning.candidates import Space, candidates
 

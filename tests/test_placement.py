@@ -1,9 +1,9 @@
 import pytest
 
 import orch
-from orch.agents.installation import version_conflicts
 from orch.orchestrator.placement import place
 from orch.records import Node, Settings
+from orch.runtime.installation import version_conflicts
 
 
 def node(name, gpus, free=None):

@@ -5,16 +5,16 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from orch.agents import nvml
 from orch.agents.cpu_backend import CpuBackend
-from orch.agents.installation import installed_versions, require_cupy
 from orch.agents.measure import Measurement, measure
 from orch.agents.observers import Observers
-from orch.agents.tracing import read_stamps, typical
-from orch.agents.transport import Transport
+from orch.agents.stamp_reading import read_stamps, typical
 from orch.plans.layout import Layout
 from orch.plans.lowering.program import Program
 from orch.records import AgentInfo, Geometry, Settings, Telemetry
+from orch.runtime import nvml
+from orch.runtime.installation import installed_versions, require_cupy
+from orch.runtime.transport import Transport
 from orch.sizes import format_size
 from orch.tracing import events
 

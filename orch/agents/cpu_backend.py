@@ -9,11 +9,9 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from orch.agents.cpu_executor import CpuExecutor, Recorder, buffer_chunks
 from orch.agents.measure import Mismatch
 from orch.agents.pattern import POISON, Pattern
-from orch.agents.tracing import TRACED_LAUNCHES, Stamps
-from orch.agents.transport import Transport, agreed
+from orch.agents.stamp_reading import TRACED_LAUNCHES, Stamps
 from orch.dtypes import DATA_TYPES, DataType
 from orch.errors import OutOfMemoryError
 from orch.gc_pause import collector_paused
@@ -23,6 +21,8 @@ from orch.plans.layout import Layout
 from orch.plans.lowering.program import Program
 from orch.plans.lowering.stamping import stamps_per_block
 from orch.records import Geometry, Gpu
+from orch.runtime.cpu.executor import CpuExecutor, Recorder, buffer_chunks
+from orch.runtime.transport import Transport, agreed
 from orch.sizes import describe_bytes
 from orch.tracing import events
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from orch.agents.pattern import Pattern
-from orch.agents.tracing import AgentTrace
-from orch.agents.transport import Transport, all_gather
+from orch.agents.stamp_reading import AgentTrace
 from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
 from orch.plans.layout import Layout, ceil_div
+from orch.runtime.transport import Transport, all_gather
 from orch.tracing import events
 
 CHECKED_LAUNCHES = 3  # both halves of double scratch, then a half that holds stale packets

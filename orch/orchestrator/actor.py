@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import ray
 
 from orch.agents.agent import Agent
-from orch.agents.installation import installed_versions
 from orch.errors import OrchError
+from orch.runtime.installation import installed_versions
 from orch.tracing.events import Event
 
 T = TypeVar("T")

@@ -16,12 +16,12 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray._private.worker import get_dashboard_url
 
-from orch.agents import nvml
-from orch.agents.installation import require_cupy
 from orch.errors import ResourceError, UsageError
 from orch.orchestrator.local_ray import OBJECT_STORE_BYTES, private_ray
 from orch.orchestrator.placement import Placement, place
 from orch.records import Node, Settings
+from orch.runtime import nvml
+from orch.runtime.installation import require_cupy
 
 _logger = logging.getLogger(__name__)
 _CONNECT_SECONDS = 10

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from orch.agents.installation import require_cupy
 from orch.db.database import Database
 from orch.errors import OrchError
 from orch.orchestrator.cluster import Cluster
@@ -16,6 +15,7 @@ from orch.plans.algorithms import new_plan
 from orch.plans.checker.verdict import examine
 from orch.plans.lowering.lower import lower
 from orch.records import Node, Settings
+from orch.runtime.installation import require_cupy
 
 _PATIENCE_SECONDS = 20
 _TIMEOUT_SECONDS = 120

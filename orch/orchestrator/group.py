@@ -16,7 +16,6 @@ from msgspec.structs import replace
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from orch.agents.installation import installed_versions, version_conflicts
 from orch.agents.measure import Measurement
 from orch.errors import FaultError, NodeLeftError, OrchError, ResourceError
 from orch.journal_entry import Entry
@@ -27,6 +26,7 @@ from orch.phrases import CPU_SETTING, counted, listed
 from orch.plans.ir import Plan
 from orch.plans.lowering.program import Topology
 from orch.records import AgentInfo, Settings
+from orch.runtime.installation import installed_versions, version_conflicts
 from orch.tracing import events
 
 _logger = logging.getLogger(__name__)

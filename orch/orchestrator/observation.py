@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from orch.agents.tracing import AgentTrace
+from orch.agents.stamp_reading import AgentTrace
 from orch.db.recording import Row, RunWriter
 from orch.db.traces import trace_row
 from orch.errors import OrchError, UsageError

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from orch.agents.tracing import AgentTrace, Packets
+from orch.agents.stamp_reading import AgentTrace, Packets
 from orch.plans.ir import Counter, Plan
 from orch.tracing.clocks import align
 from orch.tracing.spans import Spans, Trace

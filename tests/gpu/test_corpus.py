@@ -1,13 +1,13 @@
 import pytest
 
 from orch.agents.agent import Agent
-from orch.agents.transport import Alone
 from orch.dtypes import DATA_TYPES
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import usable_size
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Settings
+from orch.runtime.transport import Alone
 from tests.samples import ODD_SIZE, RUNS, each, sample, varied, within_bounds
 
 pytestmark = pytest.mark.gpu

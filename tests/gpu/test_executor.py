@@ -9,11 +9,11 @@ import orch
 from benchmarks.in_process import measure_in_process
 from benchmarks.soak import wrong_elements
 from orch.agents.agent import Agent
-from orch.agents.transport import Alone
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Geometry, Settings
+from orch.runtime.transport import Alone
 from tests.notation import GOODBYE, HELLO, plan_of
 from tests.samples import DEADLOCK, DTYPES, EXAMPLES, FAMILIES, WRONG_FROM_8K
 

@@ -11,23 +11,23 @@ import cupy
 from cupy.cuda import nvrtc, runtime
 from msgspec.structs import replace
 
-from orch.agents import nvml
 from orch.agents.cuda.bench import CudaBench, buffer_lengths
-from orch.agents.cuda.compiled import CompiledProgram
-from orch.agents.cuda.executor import CudaExecutor
-from orch.agents.cuda.group import CudaGroup
-from orch.agents.cuda.launching import explained_cuda_errors
-from orch.agents.cuda.memory import require_free
-from orch.agents.cuda.nccl import nccl_environment, nccl_library
 from orch.agents.cuda.stamps import StampBuffers
-from orch.agents.tracing import Stamps
-from orch.agents.transport import Transport, agreed
+from orch.agents.stamp_reading import Stamps
 from orch.dtypes import DATA_TYPES
 from orch.errors import ResourceError, UnsupportedError
 from orch.plans.ir import USER_BUFFERS
 from orch.plans.layout import Layout
 from orch.plans.lowering.program import Program
 from orch.records import Geometry, Gpu
+from orch.runtime import nvml
+from orch.runtime.cuda.compiled import CompiledProgram
+from orch.runtime.cuda.executor import CudaExecutor
+from orch.runtime.cuda.group import CudaGroup
+from orch.runtime.cuda.launching import explained_cuda_errors
+from orch.runtime.cuda.memory import require_free
+from orch.runtime.cuda.nccl import nccl_environment, nccl_library
+from orch.runtime.transport import Transport, agreed
 
 
 def _nvrtc_version() -> str:

@@ -8,19 +8,19 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from orch.agents.cuda.executor import CudaExecutor
-from orch.agents.cuda.group import CudaGroup
-from orch.agents.cuda.launching import load_module
-from orch.agents.cuda.memory import download
-from orch.agents.cuda.nccl import Enqueue
 from orch.agents.measure import Mismatch
 from orch.agents.pattern import POISON, Pattern, numpy_type
-from orch.agents.transport import barrier
 from orch.dtypes import DataType
 from orch.kernels.render import render_pattern
 from orch.plans.collectives import collective_of, held_buffers, part_offset
 from orch.plans.ir import USER_BUFFERS, Buffer, Plan
 from orch.plans.layout import Layout, ceil_div
+from orch.runtime.cuda.executor import CudaExecutor
+from orch.runtime.cuda.group import CudaGroup
+from orch.runtime.cuda.launching import load_module
+from orch.runtime.cuda.memory import download
+from orch.runtime.cuda.nccl import Enqueue
+from orch.runtime.transport import barrier
 
 GUARD_BYTES = 256
 _GUARD = 0xA5

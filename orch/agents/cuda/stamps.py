@@ -7,14 +7,14 @@ import numpy as np
 from cupy.cuda import runtime
 
 from orch.agents.cuda.bench import CudaBench
-from orch.agents.cuda.compiled import CompiledProgram
-from orch.agents.cuda.executor import Recording, in_turn
-from orch.agents.cuda.launching import load_module
-from orch.agents.cuda.memory import download
-from orch.agents.cuda.nccl import Enqueue
-from orch.agents.tracing import TRACED_LAUNCHES, Stamps
+from orch.agents.stamp_reading import TRACED_LAUNCHES, Stamps
 from orch.kernels.render import CLOCK_SOURCE
 from orch.plans.lowering.stamping import stamps_per_block
+from orch.runtime.cuda.compiled import CompiledProgram
+from orch.runtime.cuda.executor import Recording, in_turn
+from orch.runtime.cuda.launching import load_module
+from orch.runtime.cuda.memory import download
+from orch.runtime.cuda.nccl import Enqueue
 from orch.tracing import events
 
 _CLOCK_READINGS = 20

@@ -15,13 +15,13 @@ import msgspec
 import psutil
 
 from orch import processes
-from orch.agents import nvml
 from orch.errors import OrchError, ResourceError, UsageError
 from orch.files import write_file
 from orch.orchestrator.local_ray import OBJECT_STORE_BYTES, private_ray
 from orch.orchestrator.service.config import SUPERSEDED, Remains, ServiceFolder
 from orch.orchestrator.service.logs import log_to_stderr
 from orch.orchestrator.service.release import release_runs
+from orch.runtime import nvml
 
 _logger = logging.getLogger("orch")
 _LOOPBACK = "127.0.0.1"

@@ -11,9 +11,9 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from orch.agents.transport import Transport, all_gather, barrier
 from orch.errors import OutOfMemoryError
 from orch.plans.layout import round_up
+from orch.runtime.transport import Transport, all_gather, barrier
 from orch.sizes import describe_bytes
 
 Key = TypeVar("Key", bound=Hashable)

@@ -4,13 +4,13 @@ from typing import Any
 
 import cupy
 
-from orch.agents.cuda.calls import PreparedCalls
-from orch.agents.cuda.group import CudaGroup
-from orch.agents.cuda.launching import relaxed_capture
-from orch.agents.tensors import is_torch, on_device, stream_handle
-from orch.agents.transport import Alone
+from orch.library.cuda.calls import PreparedCalls
+from orch.library.tensors import is_torch, on_device, stream_handle
 from orch.plans.ir import Plan
 from orch.records import Geometry
+from orch.runtime.cuda.group import CudaGroup
+from orch.runtime.cuda.launching import relaxed_capture
+from orch.runtime.transport import Alone
 
 _DEADLINE_SECONDS = 30
 _prepared: dict[

@@ -4,10 +4,10 @@ from contextlib import suppress
 
 import cupy
 
-from orch.agents.cuda.calls import PreparedCalls
-from orch.agents.cuda.group import CudaGroup
-from orch.agents.cuda.launching import explained_cuda_errors
-from orch.agents.cuda.nccl_transport import NcclTransport, within
+from orch.library.cuda.calls import PreparedCalls
+from orch.runtime.cuda.group import CudaGroup
+from orch.runtime.cuda.launching import explained_cuda_errors
+from orch.runtime.cuda.nccl_transport import NcclTransport, within
 
 _SHUTDOWN_SECONDS = 5
 

@@ -6,11 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from cupy.cuda import runtime
 
-from orch.agents.cuda.compiled import CompiledProgram
-from orch.agents.cuda.launching import KernelLaunch
-from orch.agents.cuda.memory import HostWords, download, upload
-from orch.agents.cuda.nccl import Enqueue, Parcel
-from orch.agents.transport import barrier
 from orch.errors import DeadlockError
 from orch.kernels.table import arguments_layout, build_table
 from orch.kernels.workspace import Region
@@ -18,6 +13,11 @@ from orch.plans.ir import Buffer
 from orch.plans.layout import FLAG_PERIOD, UNIT, Layout
 from orch.plans.lowering.program import Exchange
 from orch.plans.wait_messages import describe_waits
+from orch.runtime.cuda.compiled import CompiledProgram
+from orch.runtime.cuda.launching import KernelLaunch
+from orch.runtime.cuda.memory import HostWords, download, upload
+from orch.runtime.cuda.nccl import Enqueue, Parcel
+from orch.runtime.transport import barrier
 from orch.tracing import events
 
 Pointers = Mapping[tuple[int, Buffer], int]

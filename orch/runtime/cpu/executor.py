@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orch.agents.pattern import REDUCTIONS, numpy_type
-from orch.agents.transport import Transport
 from orch.dtypes import DataType
 from orch.errors import DeadlockError, PlanError
 from orch.plans.collectives import held_buffers, storage
@@ -20,6 +19,7 @@ from orch.plans.lowering.program import Exchange, Program
 from orch.plans.lowering.stamping import is_stamped
 from orch.plans.scheduling import Scheduler, Task, Waiting
 from orch.plans.wait_messages import describe_waits
+from orch.runtime.transport import Transport
 
 _SCRATCH = (Buffer.SCRATCH, Buffer.PACKETS)
 Span = tuple[int, int]

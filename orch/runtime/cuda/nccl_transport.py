@@ -11,10 +11,10 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from orch.agents.cuda.launching import relaxed_capture
-from orch.agents.cuda.memory import download, upload
-from orch.agents.cuda.nccl import Nccl
 from orch.errors import ResourceError
+from orch.runtime.cuda.launching import relaxed_capture
+from orch.runtime.cuda.memory import download, upload
+from orch.runtime.cuda.nccl import Nccl
 
 T = TypeVar("T")
 _MESSAGE_BYTES = 4096

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from orch.agents.transport import Transport, all_gather
 from orch.plans.ir import Barrier, Block, Buffer, Flush, Post, SimpleOp, Take, Transfer
 from orch.plans.layout import Window, share_span, unrolled, windowed
 from orch.plans.lowering.program import Exchange, Program
 from orch.plans.lowering.stamping import agent_blocks, executed_ops, is_stamped
+from orch.runtime.transport import Transport, all_gather
 from orch.tracing import events
 from orch.tracing.spans import EXCHANGE_BLOCK, SPAN, Spans
 

@@ -7,12 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from orch.agents.cpu_executor import CpuExecutor
-from orch.agents.installation import require_cupy
-from orch.agents.tensors import on_device, output_elements, sound_plan, type_name
-from orch.agents.transport import Alone
 from orch.dtypes import DATA_TYPES
 from orch.errors import UsageError
+from orch.library.tensors import on_device, output_elements, sound_plan, type_name
 from orch.options import make_geometry
 from orch.plans.collectives import collective_of
 from orch.plans.formats.loader import PlanLike, as_plan
@@ -21,6 +18,9 @@ from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Geometry
+from orch.runtime.cpu.executor import CpuExecutor
+from orch.runtime.installation import require_cupy
+from orch.runtime.transport import Alone
 
 
 def execute(
@@ -52,7 +52,7 @@ def execute(
         return _on_cpu(plan, inputs, shape, geometry)
     if "cupy" not in sys.modules:
         require_cupy()
-    from orch.agents.cuda.one_device import execute_on_device
+    from orch.library.cuda.one_device import execute_on_device
 
     return execute_on_device(plan, inputs, shape, geometry, stream)
 

@@ -4,8 +4,6 @@ from typing import Any
 
 from cupy.cuda import driver
 
-from orch.agents.cuda.group import CudaGroup
-from orch.agents.cuda.launching import load_module
 from orch.dtypes import DATA_TYPES
 from orch.kernels.compiler import compile_cubin
 from orch.kernels.geometry import (
@@ -22,6 +20,8 @@ from orch.kernels.workspace import WorkspaceMap, number_counters
 from orch.plans.layout import UNIT, Layout
 from orch.plans.lowering.program import Phase, Program
 from orch.records import Geometry
+from orch.runtime.cuda.group import CudaGroup
+from orch.runtime.cuda.launching import load_module
 
 
 class CompiledProgram:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import cupy
 from cupy.cuda import runtime
 
-from orch.agents.cuda.memory import IslandMemory, Key, process_identity
-from orch.agents.cuda.nccl import Nccl, new_unique_id
-from orch.agents.transport import Transport, all_gather
 from orch.errors import ResourceError
+from orch.runtime.cuda.memory import IslandMemory, Key, process_identity
+from orch.runtime.cuda.nccl import Nccl, new_unique_id
+from orch.runtime.transport import Transport, all_gather
 
 _PEER_ACCESS_ALREADY_ENABLED = 704
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from importlib import metadata, util
 
 import orch
-from orch.agents import nvml
 from orch.errors import ResourceError
+from orch.runtime import nvml
 
 _PACKAGES = {
     "ray": ("ray",),

@@ -5,17 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from orch.agents import dispatching
-from orch.agents.installation import installed_versions, require_cupy, version_conflicts
-from orch.agents.tensors import Tensor, on_device, output_elements, stream_handle
-from orch.agents.transport import all_gather
 from orch.dtypes import DATA_TYPES
 from orch.errors import ResourceError, UsageError
+from orch.library import dispatching
+from orch.library.tensors import Tensor, on_device, output_elements, stream_handle
 from orch.options import make_geometry
 from orch.plans.collectives import COLLECTIVES, Collective, collective_of
 from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Plan
 from orch.records import Geometry
+from orch.runtime.installation import installed_versions, require_cupy, version_conflicts
+from orch.runtime.transport import all_gather
 
 _UNIQUE_ID_BYTES = 128
 
@@ -23,7 +23,7 @@ _UNIQUE_ID_BYTES = 128
 def unique_id() -> bytes:
     """Made once, by a process that stays alive until the group has formed, and handed to every rank."""
     require_cupy()
-    from orch.agents.cuda.nccl import new_unique_id
+    from orch.runtime.cuda.nccl import new_unique_id
 
     return new_unique_id()
 
@@ -52,7 +52,7 @@ class Communicator:
         if not isinstance(unique_id, bytes) or len(unique_id) != _UNIQUE_ID_BYTES:
             raise UsageError(f"`unique_id` must be the {_UNIQUE_ID_BYTES} bytes from orch.unique_id(), unchanged.")
         require_cupy()
-        from orch.agents.cuda.membership import Membership
+        from orch.library.cuda.membership import Membership
 
         self.rank, self.world_size = rank, world_size
         self._member = Membership(rank, world_size, unique_id, device, timeout, node or _this_node())

@@ -6,21 +6,21 @@ from functools import partial
 
 from cupy.cuda import runtime
 
-from orch.agents.cuda.compiled import CompiledProgram
-from orch.agents.cuda.executor import CudaExecutor, in_turn
-from orch.agents.cuda.group import CudaGroup
-from orch.agents.cuda.launching import explained_cuda_errors, relaxed_capture
-from orch.agents.cuda.memory import IslandMemory, require_free
-from orch.agents.cuda.nccl import Enqueue
-from orch.agents.tensors import Tensor, sound_plan
-from orch.agents.transport import agreed, all_gather
 from orch.errors import UsageError
+from orch.library.tensors import Tensor, sound_plan
 from orch.plans.collectives import collective_of, held_buffers, part_offset
 from orch.plans.ir import USER_BUFFERS, Buffer, Plan
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Geometry
+from orch.runtime.cuda.compiled import CompiledProgram
+from orch.runtime.cuda.executor import CudaExecutor, in_turn
+from orch.runtime.cuda.group import CudaGroup
+from orch.runtime.cuda.launching import explained_cuda_errors, relaxed_capture
+from orch.runtime.cuda.memory import IslandMemory, require_free
+from orch.runtime.cuda.nccl import Enqueue
+from orch.runtime.transport import agreed, all_gather
 
 _LEAST_CAPACITY = 1 << 16
 _CALLS_REMEMBERED = 4096

@@ -1,0 +1,1 @@
+"""What users call in their own processes: execute, the Communicator and dispatch."""

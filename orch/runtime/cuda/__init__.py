@@ -1,0 +1,1 @@
+"""The CUDA executor, its memory, and NCCL."""
