@@ -110,7 +110,7 @@ def main() -> None:
     os.environ.update(KEEP_STREAMS_CONCURRENT)
     import cupy
 
-    from orch.orchestrator.cluster import Cluster
+    from orch.orchestrator.cluster.connection import Cluster
 
     gpu = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     plans = {row.plan: orch.load(Path(os.environ["ORCH_PLAN_CORPUS"], "v2", f"{row.plan}.json")) for row in ROWS}

@@ -51,7 +51,7 @@ class RayNodes:
         """`node` has the arguments of Ray's `add_node`, and `env` for its processes' variables."""
         from ray.cluster_utils import Cluster
 
-        from orch.orchestrator.local_ray import environment
+        from orch.orchestrator.cluster.private_ray import environment
 
         arguments = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "node_name": f"node{self._added}"}
         arguments |= {"dashboard_agent_listen_port": 0} | ({} if self._added else {"include_dashboard": False}) | node
@@ -70,7 +70,7 @@ class RayNodes:
 
 @contextmanager
 def ray_nodes() -> Iterator[RayNodes]:
-    from orch.orchestrator.local_ray import private_ray
+    from orch.orchestrator.cluster.private_ray import private_ray
 
     with private_ray() as private:
         nodes = RayNodes(private)

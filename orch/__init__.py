@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from orch.library.communicator import unique_id as unique_id
     from orch.library.dispatching import dispatch as dispatch
     from orch.library.execution import execute as execute
-    from orch.orchestrator.submission import cancel as cancel
-    from orch.orchestrator.submission import submit as submit
-    from orch.orchestrator.submission import tune as tune
-    from orch.orchestrator.submission import wait as wait
+    from orch.orchestrator.api import cancel as cancel
+    from orch.orchestrator.api import submit as submit
+    from orch.orchestrator.api import tune as tune
+    from orch.orchestrator.api import wait as wait
     from orch.plans.algorithms import new_plan as new_plan
     from orch.plans.checker.verdict import check as check
     from orch.plans.formats.loader import load as load
@@ -47,7 +47,7 @@ _MODULES = {
     "Trial": "records",
     "Tuning": "tuning.results",
     "annotate": "tracing.nvtx",
-    "cancel": "orchestrator.submission",
+    "cancel": "orchestrator.api",
     "check": "plans.checker.verdict",
     "compare": "analysis.comparison",
     "dispatch": "library.dispatching",
@@ -55,11 +55,11 @@ _MODULES = {
     "load": "plans.formats.loader",
     "new_plan": "plans.algorithms",
     "runs": "db.history",
-    "submit": "orchestrator.submission",
+    "submit": "orchestrator.api",
     "subscribe": "tracing.events",
-    "tune": "orchestrator.submission",
+    "tune": "orchestrator.api",
     "unique_id": "library.communicator",
-    "wait": "orchestrator.submission",
+    "wait": "orchestrator.api",
 }
 __all__ = list(_MODULES)
 

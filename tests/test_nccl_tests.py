@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import orch
-from orch.analysis.nccl_tests.importing import Given, read_tests, store_test
 from orch.db.database import Database
+from orch.importers.nccl_tests.importing import Given, read_tests, store_test
 from tests import stored
 from tests.conftest import cli, cli_json
 

@@ -17,7 +17,7 @@ import orch
 from benchmarks import servers
 from benchmarks.queue import PLAN, QUICK, crowd, gate
 from benchmarks.servers import eventually, named, service_family
-from orch.orchestrator.local_ray import environment
+from orch.orchestrator.cluster.private_ray import environment
 from tests.conftest import browser_page, cli, cli_json, command, new_database
 from tests.notation import reread
 from tests.samples import DEADLOCK, EXAMPLES, FAMILIES, LARGE

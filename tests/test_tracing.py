@@ -9,11 +9,11 @@ import pytest
 from msgspec.structs import replace
 
 import orch
+from orch.agents.trace_assembly import assemble
 from orch.analysis.explanation import explain
 from orch.analysis.run_facts import gpu_warnings
 from orch.db.database import Database
 from orch.db.traces import load_trace
-from orch.orchestrator.trace_assembly import assemble
 from orch.plans.lowering import stamping
 from orch.plans.lowering.program import Topology
 from orch.records import Telemetry

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 import orch
 from benchmarks.in_process import on_threads
 from orch.agents.agent import Agent
-from orch.orchestrator.trace_assembly import assemble
+from orch.agents.trace_assembly import assemble
 from orch.plans.checker.verdict import examine
 from orch.plans.ir import Block
 from orch.plans.layout import Layout, unrolled

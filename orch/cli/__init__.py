@@ -1,1 +1,1 @@
-"""Typer commands and their rendering. Each imports what it needs when it runs, so that help is quick."""
+"""The `orch` command."""

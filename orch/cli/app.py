@@ -17,6 +17,6 @@ def main() -> None:
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    from orch.cli.commands import build_app
+    from orch.cli.registry import build_app
 
     build_app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="orch")

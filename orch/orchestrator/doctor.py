@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from orch.db.database import Database
 from orch.errors import OrchError
-from orch.orchestrator.cluster import Cluster
-from orch.orchestrator.group import agent_group
+from orch.orchestrator.cluster.connection import Cluster
+from orch.orchestrator.cluster.group import agent_group
 from orch.orchestrator.placement import Placement
 from orch.phrases import counted
 from orch.plans.algorithms import new_plan

@@ -4,7 +4,7 @@ import orch
 from benchmarks import servers
 from benchmarks.cancel import cancel_hung_kernel
 from orch import processes
-from orch.orchestrator.local_ray import environment
+from orch.orchestrator.cluster.private_ray import environment
 from tests.conftest import cli_json
 from tests.samples import FAMILIES
 

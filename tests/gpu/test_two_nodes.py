@@ -5,8 +5,8 @@ import pytest
 import orch
 from orch.db.database import Database
 from orch.db.traces import load_trace
-from orch.orchestrator.cluster import Cluster
-from orch.orchestrator.group import agent_group
+from orch.orchestrator.cluster.connection import Cluster
+from orch.orchestrator.cluster.group import agent_group
 from orch.plans.collectives import COLLECTIVES
 from orch.plans.layout import usable_size
 from orch.plans.lowering.lower import lower

@@ -15,12 +15,12 @@ from orch.db.attempts import finish_attempt, lose_attempt, reap, refuse_queued, 
 from orch.db.queue import Running, Waiting, snapshot, state_of, waiting_runs
 from orch.db.service import announce
 from orch.errors import OrchError, ResourceError, SupersededError
-from orch.orchestrator.cluster import Cluster
+from orch.orchestrator.cluster.connection import Cluster
+from orch.orchestrator.cluster.job_client import Jobs, job_name
+from orch.orchestrator.cluster.metrics import Metrics
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.service.config import SUPERSEDED, ServiceFolder
-from orch.orchestrator.service.jobs import Jobs, job_name
 from orch.orchestrator.service.logs import log_to_stderr
-from orch.orchestrator.service.metrics import Metrics
 from orch.orchestrator.service.order import arrange, unclaimed
 from orch.records import Node, Service
 

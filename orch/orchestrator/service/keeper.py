@@ -17,7 +17,7 @@ import psutil
 from orch import processes
 from orch.errors import OrchError, ResourceError, UsageError
 from orch.files import write_file
-from orch.orchestrator.local_ray import OBJECT_STORE_BYTES, private_ray
+from orch.orchestrator.cluster.private_ray import OBJECT_STORE_BYTES, private_ray
 from orch.orchestrator.service.config import SUPERSEDED, Remains, ServiceFolder
 from orch.orchestrator.service.logs import log_to_stderr
 from orch.orchestrator.service.release import release_runs

@@ -31,7 +31,7 @@ def release_runs(config: Config, keeper: str) -> bool:
         _logger.warning("Running runs could not be queued again, and will count as faults. %s", error)
         return True
     if service.joined and served:  # orch's own Ray takes its Jobs with it
-        from orch.orchestrator.service.jobs import Jobs
+        from orch.orchestrator.cluster.job_client import Jobs
 
         with suppress(OrchError):
             jobs = Jobs(service.dashboard)

@@ -1,0 +1,96 @@
+"""The commands that act on queued and running runs."""
+
+import math
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orch.cli.common import Json, RunReference, RunReferences, for_each, options
+from orch.cli.output import print_json, say
+from orch.cli.views.run import RunPrinter
+from orch.errors import UsageError
+
+if TYPE_CHECKING:
+    from orch.journal_entry import Entry
+
+
+def wait(
+    runs: RunReferences,
+    timeout: Annotated[float | None, typer.Option(metavar="S", help="Stop waiting after S seconds.")] = None,
+    as_json: Json = False,
+) -> int:
+    """Wait for runs to finish, and print them. Exits with 1 unless all succeeded.
+
+    \b
+    Example:
+      orch submit plan.json --detach && orch wait last
+    """
+    from orch.db.database import Database
+    from orch.db.history import find_run
+    from orch.orchestrator.following import follow
+
+    if timeout is not None and not timeout >= 0:
+        raise UsageError(f"--timeout is {timeout:g}. Give a number of seconds.")
+    database, printer = Database(options.db), RunPrinter(as_json)
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    # All are looked up first, since `last` and tags move on as others submit.
+    ids: list[int] = []
+    unknown = for_each(runs, lambda run: ids.append(find_run(database, run).id))
+
+    def wait_for(run_id: int) -> int:
+        printer.print(run := follow(database, run_id, lambda _: None, deadline))
+        return int(run.state != "succeeded")
+
+    return max(unknown, for_each(ids, wait_for))
+
+
+def cancel(runs: RunReferences, as_json: Json = False) -> int:
+    """Cancel queued or running runs. Their finished sizes are kept.
+
+    \b
+    Example:
+      orch cancel last
+    """
+    from orch.orchestrator import api
+
+    def cancel_one(reference: str) -> None:
+        run = api.cancel(reference, db=options.db)
+        if as_json:
+            print_json(run)
+        else:
+            say(f"Run {run.id} is cancelled." if run.state == "cancelled" else f"Run {run.id} had already {run.state}.")
+
+    return for_each(runs, cancel_one)
+
+
+def logs(
+    run: RunReference,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run has finished.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Print what a run said as it went, over all its attempts.
+
+    \b
+    Example:
+      orch logs last --follow
+    """
+    from orch.db.database import Database
+    from orch.db.history import find_run
+    from orch.db.journal import read_entries
+    from orch.orchestrator import following
+
+    def print_entry(entry: "Entry") -> None:
+        if entry.text and as_json:
+            print_json({"time": entry.at, "text": entry.text})
+        elif entry.text:
+            for line in entry.text.split("\n"):
+                say(f"{entry.at.astimezone():%Y-%m-%d %H:%M:%S} {line}")
+
+    database = Database(options.db)
+    run_id = find_run(database, run).id
+    if follow:
+        following.follow(database, run_id, print_entry)
+    else:
+        for entry in read_entries(database, run_id, 0).values():
+            print_entry(entry)

@@ -1,0 +1,117 @@
+"""The commands that search for the fastest way to run a collective, and recall it."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orch.cli.common import Csv, Json, cancel_on_termination, for_each, options
+from orch.cli.output import notice, print_json, say
+from orch.cli.run_options import Detach, Gpus, RunOptions
+from orch.errors import OrchError, UsageError
+from orch.sizes import parse_size
+
+if TYPE_CHECKING:
+    from orch.orchestrator.work.search import Search
+    from orch.plans.ir import Plan
+
+
+def _listed(text: str | None) -> list[str]:
+    return [entry.strip() for entry in (text or "").split(",") if entry.strip()]
+
+
+def _numbers(flag: str, text: str | None) -> list[int]:
+    try:
+        return [int(entry) for entry in _listed(text)]
+    except ValueError:
+        raise UsageError(f"{flag} is {text!r}. Give whole numbers with commas between them.") from None
+
+
+def tune(
+    targets: Annotated[
+        list[str],
+        typer.Argument(metavar="PLAN|COLLECTIVE", help="Plans, or a collective for its built-in algorithms."),
+    ],
+    shared: RunOptions,
+    gpus: Gpus = None,
+    threads: Annotated[str | None, typer.Option(metavar="T,T", help="The block sizes to try.")] = None,
+    split: Annotated[str | None, typer.Option(metavar="K,K", help="The splits to try.")] = None,
+    packet: Annotated[str | None, typer.Option(metavar="TYPE,TYPE", help="The packet types to try.")] = None,
+    pattern: Annotated[str | None, typer.Option(metavar="GLOB", help="Try only candidates with such names.")] = None,
+    list_only: Annotated[bool, typer.Option("--list", help="Print the candidates' names, and run nothing.")] = False,
+    sort: Annotated[bool, typer.Option("--sort", help="Rank the trials at the end.")] = False,
+    budget: Annotated[float | None, typer.Option(metavar="S", help="Start no trial after S seconds.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Measure stored trials again, instead of resuming.")] = False,
+    timeout: Annotated[float | None, typer.Option(metavar="S", help="Fail a trial after S seconds.")] = None,
+    detach: Detach = False,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> int:
+    """Search for the fastest plan and settings at each size.
+
+    \b
+    Examples:
+      orch tune allreduce --gpus 8 --size 4K --size 1M --size 256M
+      orch tune plan.json -b 1K -e 16M -f 4 --threads 256,1024 --split 1,4
+      orch tune allgather --gpus 4 --pattern 'ring*' --list
+    """
+    from orch.cli.views.trials import TrialPrinter
+    from orch.orchestrator.submitter import Desk
+    from orch.orchestrator.work.search import make_searches, make_space, require_winner, resolve_target
+
+    settings = shared.settings(timeout=timeout)
+    space = make_space(_numbers("--threads", threads), _numbers("--split", split), _listed(packet), pattern)
+    resolved: list[Plan | str] = []
+    unreadable = for_each(targets, lambda target: resolved.append(resolve_target(target, gpus)))
+    searches = make_searches(resolved, gpus, settings, space, budget, fresh)
+    printer = TrialPrinter(as_json, as_csv, sort)
+    cancel_on_termination()
+    with Desk(options.db, options.address, detach, printer) as desk:
+
+        def search_one(search: "Search") -> None:
+            if detach and not list_only:
+                desk.collect(desk.queue_search(search))
+                return
+            names = [each.name for each in search.candidates(desk.place(search.first.ranks, settings))]
+            if list_only:
+                for name in names:
+                    print_json({"candidate": name}) if as_json else say(name)
+                return
+            printer.begin(names)
+            printer.end(tuning := desk.tune(search), search.plans)
+            require_winner(tuning)
+
+        return max(unreadable, for_each(searches, search_one))
+
+
+def best(
+    collective: Annotated[str, typer.Argument(metavar="COLLECTIVE", help="Such as allreduce.")],
+    gpus: Annotated[int | None, typer.Option(metavar="N", help="Only this number of ranks.")] = None,
+    size: Annotated[str | None, typer.Option(metavar="S", help="Only the winner for this size.")] = None,
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="FILE", help="Save the tuning, for orch.dispatch.")
+    ] = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """Print the tuned winner for each range of sizes.
+
+    \b
+    Examples:
+      orch best allreduce --gpus 8
+      orch best allreduce --gpus 8 -o h100.json
+    """
+    from orch.cli.views.winners import print_best
+    from orch.db.database import Database
+    from orch.db.trials import stored_tunings
+    from orch.plans.collectives import require_collective
+
+    size_bytes = None if size is None else parse_size(size)
+    tunings = stored_tunings(Database(options.db), require_collective(collective), gpus)
+    shown = print_best(tunings, size_bytes, as_json, as_csv)
+    if not shown:
+        wanted = f"{collective} --gpus {gpus or 'N'}" + (f" --size {size}" if size else "")
+        raise OrchError(f"Nothing that fits has been tuned. Run 'orch tune {wanted}' first.")
+    if output:
+        shown[0].save(output)
+        if not options.quiet:
+            notice(f"Wrote the newest of these tunings to {output}: {shown[0].setting}.")

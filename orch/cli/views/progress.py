@@ -1,0 +1,42 @@
+"""Shows a run as it goes: its placement, a progress bar, and then its results."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from orch.cli.common import options
+from orch.cli.views.run import RunPrinter
+from orch.journal_entry import Entry
+from orch.orchestrator.submitter import Watcher
+from orch.records import Run
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+class TerminalWatcher(Watcher):
+    def __init__(self, as_json: bool) -> None:
+        self._printer = RunPrinter(as_json)
+        self._bar: Progress | None = None
+
+    def hear(self, entry: Entry) -> None:
+        super().hear(entry)
+        if entry.progress and sys.stderr.isatty() and not options.quiet:
+            if not self._bar:
+                from rich.console import Console
+                from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+                columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+                self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+                self._task = self._bar.add_task("")
+                self._bar.start()
+            done, total = entry.progress
+            self._bar.update(self._task, description=entry.text or "starting agents", completed=done, total=total)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def ended(self, run: Run) -> None:
+        self.close()
+        self._printer.print(run)

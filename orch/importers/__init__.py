@@ -1,0 +1,1 @@
+"""Reads other tools' results, and stores them as runs."""

@@ -1,0 +1,131 @@
+"""Reads the JSON that nccl-tests writes with -J."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+import pydantic_core
+from msgspec import Meta, Struct, field
+
+from orch.errors import UsageError
+from orch.importers.nccl_tests.printed import Device, PrintedTest, Row, Timing, finite, nccl_version, program_in
+
+_START = re.compile(r'(?:^|(?<=\}))[ \t]*\{(?=\s*")', re.MULTILINE)
+Count = Annotated[int, Meta(ge=0, lt=10**18)]
+Small = Annotated[int, Meta(ge=0, lt=10**6)]
+Figure = float | str | None
+
+
+class _Half(Struct):
+    time: Figure = None
+    cpu_time: Figure = None
+    alg_bw: Figure = None
+    bus_bw: Figure = None
+    nwrong: Figure = None
+
+
+class _Result(Struct):
+    size: Count = 0
+    count: Count = 0
+    type: str = ""
+    redop: str = ""
+    root: str | int = -1
+    out_of_place: _Half | None = None
+    in_place: _Half | None = None
+
+
+class _Device(Struct):
+    rank: Small = 0
+    group: int = 0
+    pid: int = 0
+    hostname: str = ""
+    device: int = 0
+    device_hex: str = ""
+    device_info: str = ""
+
+
+class _Config(Struct):
+    nthreads: Small = 1
+    ngpus: Small = 1
+    graph: int = 0
+    devices: list[_Device] = field(default_factory=list)
+
+
+class _Verdict(Struct):
+    okay: str | bool = True
+
+
+class _Report(Struct):
+    args: list[str] = field(default_factory=list)
+    env: list[str] = field(default_factory=list)
+    start_time: str = ""
+    nccl_version: Count | None = None
+    config: _Config = field(default_factory=_Config)
+    results: list[_Result] = field(default_factory=list)
+    out_of_bounds: _Verdict | None = None
+    average_bus_bandwidth: _Verdict | None = None
+    errors: list[str] = field(default_factory=list)
+
+
+def read_json(text: str, origin: str) -> list[PrintedTest]:
+    try:
+        documents = (_normalised(document) for document in _documents(text))
+        reports = [msgspec.convert(each, _Report, strict=False) for each in documents if {"args", "config"} & set(each)]
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{origin}: broken JSON: {error}. Fix that place, or import the test's log.") from None
+    return list(map(_as_test, reports))
+
+
+def _documents(text: str) -> Iterator[Any]:
+    position = 0
+    while start := _START.search(text, position):
+        try:
+            document, position = json.JSONDecoder().raw_decode(text, start.end() - 1)
+        except json.JSONDecodeError:
+            # A test that died left its file unfinished. Blanking what precedes it keeps an error's line true.
+            rest = "\n" * text.count("\n", 0, start.end()) + text[start.end() - 1 :]
+            document, position = pydantic_core.from_json(rest, allow_partial=True), len(text)
+        yield document
+
+
+def _normalised(value: Any) -> Any:
+    """Keys in lower case, and a null as good as absent."""
+    if isinstance(value, dict):
+        return {key.lower(): _normalised(member) for key, member in value.items() if member is not None}
+    return list(map(_normalised, value)) if isinstance(value, list) else value
+
+
+def _timing(half: _Half | None) -> Timing | None:
+    if not half or half.bus_bw is None:
+        return None
+    return Timing(*map(finite, (half.time or half.cpu_time, half.alg_bw, half.bus_bw, half.nwrong)))
+
+
+def _row(result: _Result) -> Row:
+    root = str(result.root).strip()
+    return Row(
+        *(result.size, result.count, result.type.lower(), result.redop.lower()),
+        *(int(root[:9]) if root.isdecimal() else -1, _timing(result.out_of_place), _timing(result.in_place)),
+    )
+
+
+def _as_test(report: _Report) -> PrintedTest:
+    verdicts = {"out-of-bounds check": report.out_of_bounds, "bandwidth check": report.average_bus_bandwidth}
+    failures = [error.strip() for error in report.errors if error.strip()]
+    failures += [f"its {name} failed" for name, each in verdicts.items() if each and str(each.okay).lower() == "false"]
+    return PrintedTest(
+        program=program_in(report.args[0].rpartition("/")[2]) if report.args else None,
+        gpus_per_process=max(1, report.config.nthreads * report.config.ngpus),
+        devices=[Device(*msgspec.structs.astuple(device)) for device in report.config.devices],
+        rows=[row for row in map(_row, report.results) if row.out_of_place or row.in_place],
+        cpu_time=any(result.in_place and result.in_place.cpu_time for result in report.results),
+        graphs=report.config.graph > 0,
+        versions={"nccl": nccl_version(report.nccl_version)} if report.nccl_version else {},
+        # The rest of the environment can hold secrets.
+        nccl_settings=dict(entry.partition("=")[::2] for entry in sorted(report.env) if entry.startswith("NCCL_")),
+        finished=any(verdicts.values()),
+        failure=failures[0] if failures else None,
+        started=report.start_time,
+    )

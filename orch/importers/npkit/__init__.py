@@ -1,0 +1,1 @@
+"""NPKit dumps."""

@@ -1,0 +1,88 @@
+"""Stores an NPKit dump as a traced run. A dump names no peers, so the ranks are lined up by their handshakes."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orch.db.creation import Imported, NewRun, Subject, create_imported
+from orch.db.database import Database
+from orch.db.history import find_run
+from orch.db.traces import trace_row
+from orch.importers.npkit.dump import read_dump
+from orch.phrases import IMPORTED_NPKIT, counted, printable
+from orch.records import Run, Settings
+from orch.tracing.clocks import align
+from orch.tracing.spans import SIGNALS, Spans, Trace
+
+Turns = dict[tuple[int, int], dict[int, list[int]]]  # by launch and block, then by rank
+
+
+def import_npkit(folder: Path, header: Path | None, tags: list[str], database: Database) -> Run:
+    """A dump that is already stored adds nothing."""
+    spans, ranks, digest = read_dump(folder, header)
+    signals, waits = _turns(spans, SIGNALS), _turns(spans, (b"wait", b"rlxwait"))
+    _remove_skew(spans, waits)
+    links = _link_pairs(spans, signals, waits) if ranks == 2 else np.empty((0, 2), np.int64)
+    origin = printable(str(folder))
+    name = f"npkit {printable(folder.resolve().name)}"
+    new = NewRun(Subject(digest, name, "unknown", ranks, origin), Settings(trace=True), tags, kind="import")
+    note = f"Imported {counted(len(spans), 'span')} from NPKit. Launches: {int(spans['launch'].max()) + 1}."
+    imported = Imported(IMPORTED_NPKIT, digest, [note], traces=[trace_row(Trace(0, spans, links, None), [])])
+    return find_run(database, create_imported(database, new, imported)[0])
+
+
+def _turns(spans: Spans, names: tuple[bytes, ...]) -> Turns:
+    turns: Turns = defaultdict(lambda: defaultdict(list))
+    chosen = np.flatnonzero(np.isin(spans["name"], names))
+    for span, (launch, block, rank) in zip(
+        chosen.tolist(), spans[["launch", "block", "rank"]][chosen].tolist(), strict=True
+    ):
+        turns[launch, block][rank].append(span)
+    return turns
+
+
+def _remove_skew(spans: Spans, waits: Turns) -> None:
+    """Ranks leave a block's last handshake together. Without handshakes, they leave a launch together."""
+    reference, gaps = int(spans["rank"].min()), defaultdict(list)
+    for by_rank in waits.values():
+        for rank, own in by_rank.items():
+            if reference in by_rank:
+                gaps[rank].append(int(spans["end"][by_rank[reference][-1]] - spans["end"][own[-1]]))
+    exits: dict[tuple[int, int], int] = {}
+    for rank, launch, end in spans[["rank", "launch", "end"]].tolist():
+        exits[rank, launch] = max(end, exits.get((rank, launch), end))
+    without_waits = defaultdict(list)
+    for (rank, launch), end in exits.items():
+        if (reference, launch) in exits:
+            without_waits[rank].append(exits[reference, launch] - end)
+    shifts = np.zeros(int(spans["rank"].max()) + 1, np.int64)
+    for rank, differences in (without_waits | gaps).items():
+        shifts[rank] = sorted(differences)[len(differences) // 2]
+    for edge in ("start", "end"):
+        spans[edge] += shifts[spans["rank"]]
+
+
+def _link_pairs(spans: Spans, signals: Turns, waits: Turns) -> NDArray[np.int64]:
+    """With two ranks, a block's n-th wait pairs with its twin's n-th signal, if their counts agree."""
+    members = defaultdict(list)
+    for span, key in enumerate(spans[["launch", "block"]].tolist()):
+        members[key].append(span)
+    links = []
+    for key, by_rank in waits.items():
+        pairs = [
+            pair
+            for rank, own in by_rank.items()
+            if len(signals[key][1 - rank]) == len(own)
+            for pair in zip(signals[key][1 - rank], own, strict=True)
+        ]
+        links += pairs
+        # NPKit reads the host's clock anew for each block and launch, with microseconds of error.
+        late = [spans["start"][sender] - spans["end"][receiver] for sender, receiver in pairs]
+        if late and max(late) > 0:
+            own_spans = spans[members[key]]
+            errors = np.full(2, 2 * max(late), np.int64)
+            align(own_spans, np.searchsorted(members[key], np.array(pairs)), own_spans["rank"].astype(np.int64), errors)
+            spans[members[key]] = own_spans
+    return np.array(links, np.int64).reshape(-1, 2)

@@ -1,0 +1,87 @@
+"""Submitting, tuning, waiting and cancelling from Python."""
+
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from orch.db.attempts import cancel_run
+from orch.db.database import Database
+from orch.db.history import RunLike, find_run
+from orch.db.location import Location
+from orch.errors import UsageError
+from orch.options import as_list, check_tags, make_settings
+from orch.orchestrator.following import follow
+from orch.orchestrator.submitter import Desk, Watcher
+from orch.orchestrator.work.search import make_searches, make_space, resolve_target
+from orch.orchestrator.work.sweep import require_ranks
+from orch.plans.formats.loader import PlanLike, as_plan
+from orch.records import Run
+from orch.tuning.results import Tuning
+
+
+def submit(
+    plan: PlanLike,
+    *,
+    gpus: int | None = None,
+    sizes: Iterable[int | str] | int | str | None = None,
+    tags: Iterable[str] | str = (),
+    detach: bool = False,
+    address: str | None = None,
+    db: Location = None,
+    **options: Any,
+) -> Run:
+    """Runs a plan, stores the run, and returns it. A run that fails is returned too: see its `state`.
+
+    With `detach`, it returns once the run is queued. `options` are the flags of `orch submit`, such as
+    `dtype="float32"` or `share=True`.
+    """
+    plan = as_plan(plan)
+    require_ranks(plan, gpus)
+    settings, tags = make_settings(sizes, **options), as_list(tags)
+    check_tags(tags)
+    with Desk(db, address, detach, Watcher()) as desk:
+        return desk.collect(desk.submit(plan, settings, tags))
+
+
+def wait(run: RunLike, *, timeout: float | None = None, db: Location = None) -> Run:
+    """Returns the run once it has finished. Raises if that takes over `timeout` seconds."""
+    database, deadline = Database(db), time.monotonic() + (math.inf if timeout is None else timeout)
+    return follow(database, find_run(database, run).id, lambda _: None, deadline)
+
+
+def cancel(run: RunLike, *, db: Location = None) -> Run:
+    """Returns the run, which is left as it was if it had already finished."""
+    database = Database(db)
+    run_id = find_run(database, run).id
+    cancel_run(database, run_id, "It was cancelled on request.")
+    return find_run(database, run_id)
+
+
+def tune(
+    target: PlanLike | Iterable[PlanLike],
+    *,
+    gpus: int | None = None,
+    sizes: Iterable[int | str] | int | str | None = None,
+    threads: Iterable[int] | int = (),
+    split: Iterable[int] | int = (),
+    packet: Iterable[str] | str = (),
+    pattern: str | None = None,
+    budget: float | None = None,
+    fresh: bool = False,
+    address: str | None = None,
+    db: Location = None,
+    **options: Any,
+) -> Tuning:
+    """Searches for the fastest candidate at each size, and stores the trials.
+
+    `target` is a collective's name, a plan, or several of these with one collective and rank count.
+    `options` are the data type, placement and queue flags of `orch tune`.
+    """
+    targets = [resolve_target(each, gpus) for each in as_list(target)]
+    space = make_space(threads, split, packet, pattern)
+    searches = make_searches(targets, gpus, make_settings(sizes, **options), space, budget, fresh)
+    if len(searches) != 1:
+        raise UsageError("Give plans of one collective and rank count, since only those can be ranked together.")
+    with Desk(db, address, False, Watcher()) as desk:
+        return desk.tune(searches[0])

@@ -1,0 +1,149 @@
+"""The Ray that a command uses: its own, started when first needed, or one that it joins."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from contextlib import ExitStack
+from typing import Self
+from urllib.parse import urlsplit
+
+# Under `uv run`, Ray would otherwise copy the working folder and rebuild the environment for each agent.
+os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray._private.worker import get_dashboard_url
+
+from orch.errors import ResourceError, UsageError
+from orch.orchestrator.cluster.private_ray import OBJECT_STORE_BYTES, private_ray
+from orch.orchestrator.placement import Placement, place
+from orch.records import Node, Settings
+from orch.runtime import nvml
+from orch.runtime.installation import require_cupy
+
+_logger = logging.getLogger(__name__)
+_CONNECT_SECONDS = 10
+
+
+class Cluster:
+    """A Ray to which the calling program is already connected counts as given, and is left running."""
+
+    def __init__(self, address: str | None = None) -> None:
+        address = address or os.environ.get("RAY_ADDRESS")
+        self.address = None if address == "local" else address
+        self.owned = not self.address and not ray.is_initialized()
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def nodes(self, with_gpus: bool = True) -> list[Node]:
+        """Does not start orch's own Ray, so that a request it could never meet is refused at once."""
+        if self.owned:
+            gpus, host = nvml.visible_gpu_count() if with_gpus else 0, socket.gethostname()
+            return [Node("", host, frozenset({host, "localhost", "127.0.0.1"}), 1, gpus, 1, gpus)]
+        self.connect(with_gpus)
+        available = available_resources_per_node()
+        return [
+            Node(
+                node["NodeID"],
+                node["NodeManagerHostname"],
+                frozenset(node[key] for key in ("NodeID", "NodeName", "NodeManagerHostname", "NodeManagerAddress")),
+                *(int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU")),
+                *(int(available.get(node["NodeID"], {}).get(kind, 0)) for kind in ("CPU", "GPU")),
+            )
+            for node in ray.nodes()
+            if node["Alive"]
+        ]
+
+    def place(self, ranks: int, settings: Settings) -> Placement:
+        placement = place(ranks, settings, self.nodes(settings.backend != "cpu"), self.owned)
+        if placement.backend == "cuda" and self.owned:
+            require_cupy()
+        return placement
+
+    def endpoints(self) -> tuple[str, str, str]:
+        """The addresses of the cluster, its dashboard and its metrics, if its head node is this machine."""
+        self.connect()
+        head = next(node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
+        if head["NodeManagerHostname"] != socket.gethostname():
+            raise UsageError(f"Ray runs Jobs on its head node, {head['NodeManagerHostname']}. Run 'orch up' there.")
+        if not (dashboard := get_dashboard_url()):
+            raise UsageError(
+                f"The Ray cluster at {self.address} has no dashboard, which Jobs need. Start its head with "
+                "--include-dashboard true."
+            )
+        metrics = f"http://{head['NodeManagerAddress']}:{head['MetricsExportPort']}/metrics"
+        return ray.get_runtime_context().gcs_address, f"http://{dashboard}", metrics
+
+    def connect(self, with_gpus: bool = True) -> None:
+        if ray.is_initialized():
+            return
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        try:
+            if self.address:
+                self._join(self.address)
+            else:
+                self._start(nvml.visible_gpu_count() if with_gpus else 0)
+        finally:
+            # Ray replaces the handler.
+            if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)
+
+    def _start(self, gpus: int) -> None:
+        _logger.info("starting Ray")
+        private = self._cleanup.enter_context(private_ray())
+        self._cleanup.callback(ray.shutdown)
+        self._cleanup.callback(private.note_descendants)
+        try:
+            with private.starting():
+                ray.init(
+                    address="local",
+                    num_cpus=1,
+                    num_gpus=gpus,
+                    object_store_memory=OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=str(private.folder),
+                )
+        except Exception as error:
+            self._cleanup.close()
+            raise ResourceError(f"Ray did not start: {error}. Try again, or join a cluster with --address.") from error
+
+    def _join(self, address: str) -> None:
+        if address != "auto":
+            _require_listening(address)
+        self._cleanup.callback(ray.shutdown)
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:
+            raise ResourceError(
+                f"Cannot join the Ray cluster at {address}. Run orch on one of its nodes, with the cluster's "
+                f"versions of Ray and Python, and its token. Ray says: {error}"
+            ) from error
+
+
+def _require_listening(address: str) -> None:
+    """Ray retries a wrong address for many minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if "/" in address or not parts.hostname or not parts.port:
+            raise ValueError(address)
+    except ValueError:
+        raise UsageError(
+            f"{address!r} is not a cluster's address. Give HOST:PORT, as 'ray start --head' prints it, or auto."
+        ) from None
+    try:
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise ResourceError(
+            f"No Ray cluster answers at {address}: {error.strerror or error}. Start one, or leave out --address "
+            "and RAY_ADDRESS to let orch start its own."
+        ) from None

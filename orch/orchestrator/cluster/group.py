@@ -1,0 +1,232 @@
+"""A run's agents: actors in one placement group, which die with it."""
+
+import logging
+import math
+import shlex
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import psutil
+import ray
+from msgspec.structs import replace
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from orch.agents.measure import Measurement
+from orch.errors import FaultError, NodeLeftError, OrchError, ResourceError
+from orch.journal_entry import Entry
+from orch.orchestrator.cluster.actor import AgentActor, Location
+from orch.orchestrator.journal import Journal
+from orch.orchestrator.placement import Placement
+from orch.phrases import CPU_SETTING, counted, listed
+from orch.plans.ir import Plan
+from orch.plans.lowering.program import Topology
+from orch.records import AgentInfo, Settings
+from orch.runtime.installation import installed_versions, version_conflicts
+from orch.tracing import events
+
+_logger = logging.getLogger(__name__)
+WAIT_DEADLINE_SECONDS = 30  # for one wait in a kernel, unless the run has a timeout
+_SETUP_SECONDS = 180
+_LEAST_SETUP_SECONDS = 60  # a short --timeout is meant for the plan, and starting Python can take longer
+_REPORTING_SECONDS = 5  # past a timeout, for an agent to say who waited for what
+_CLOCK_READINGS = 10
+_PROFILE_SECONDS = 120
+_POLL_SECONDS = 0.25  # how soon Ctrl-C or a cancellation is noticed
+_QUIET_WAIT_SECONDS = 5
+
+
+class Limit(NamedTuple):
+    deadline: float
+    error: OrchError  # for the agents that have not answered by then
+
+
+class AgentGroup:
+    def __init__(
+        self, actors: list[Any], placement: Placement, with_nccl: bool, patience_s: float | None, journal: Journal
+    ) -> None:
+        """Forms the group, with its agents ordered by node and device."""
+        self._journal = journal
+        self._step_limit_s = max(_SETUP_SECONDS, patience_s) if patience_s else math.inf
+        self._names = [f"agent {agent} on {node.host}" for agent, (node, _) in enumerate(placement.seats)]
+        allowed = max(_LEAST_SETUP_SECONDS, patience_s) if patience_s else _SETUP_SECONDS
+        limit = Limit(time.monotonic() + allowed, FaultError(f"The agents' set-up took over {allowed:g} s"))
+        locations: list[Location] = self._gather([actor.locate.remote() for actor in actors], limit)
+        self._locations = locations
+        machines = {"this machine": installed_versions()} | {
+            f"{location.host} (node {location.node[:8]})": location.versions for location in locations
+        }
+        if conflicts := version_conflicts(machines):
+            raise ResourceError(f"{'; '.join(conflicts)}. Install the same versions on every node.")
+        node_order = list(dict.fromkeys(location.node for location in locations))
+        located = sorted(
+            zip(locations, actors, strict=True),
+            key=lambda pair: (node_order.index(pair[0].node), [(len(gpu), gpu) for gpu in pair[0].gpu_ids]),
+        )
+        self._actors = [actor for _, actor in located]
+        starts = []
+        for index, (own, actor) in enumerate(located):
+            nearby = [gpu for peer, _ in located if peer.node == own.node for gpu in peer.gpu_ids]
+            visible = list(dict.fromkeys(own.gpu_ids + nearby))
+            starts.append(actor.start.remote(placement.backend, with_nccl, index, self._actors, visible))
+        self._gather(starts, limit)
+        described: list[AgentInfo] = self.call("describe", limit=limit)
+        self.topology = Topology(placement.agent_of_rank, tuple(agent.island for agent in described))
+        self.agents = [replace(agent, ranks=tuple(self.topology.ranks_of(j))) for j, agent in enumerate(described)]
+
+    def call(self, method: str, *arguments: object, limit: Limit | None = None) -> list[Any]:
+        """Calls a method of every `Agent`. The first failure is raised at once, so that no peer's wait hides it."""
+        return self._gather([actor.call.remote(method, *arguments) for actor in self._actors], limit)
+
+    def measure(
+        self, plan: Plan, size: int, settings: Settings, patience_s: float, limit_s: float | None
+    ) -> list[Measurement]:
+        """`patience_s` bounds each wait in a kernel, and `limit_s` the whole. The plan must have been loaded.
+
+        The agents' measurements differ only in their traces.
+        """
+        deadline = time.monotonic() + (limit_s or math.inf) + _REPORTING_SECONDS
+        limit = Limit(deadline, ResourceError(f"the --timeout of {settings.timeout or 0:g} s has passed"))
+        return self.call("measure", plan.digest, size, settings, patience_s, limit=limit)
+
+    def clock_offsets(self) -> list[tuple[int, int]]:
+        """For each agent, what to add to its host's clock to get this one's, and the most that this can be off by."""
+        by_node = {}
+        for index, (agent, actor) in enumerate(zip(self.agents, self._actors, strict=True)):
+            if agent.node not in by_node:
+                readings = []
+                for _ in range(_CLOCK_READINGS):
+                    before = time.time_ns()
+                    (theirs,) = self._gather([actor.call.remote("clock")], first_agent=index)
+                    half = (time.time_ns() - before) // 2
+                    readings.append((before + half - theirs, half))
+                by_node[agent.node] = min(readings, key=lambda reading: reading[1])
+        return [by_node[agent.node] for agent in self.agents]
+
+    def finish_profiles(self) -> None:
+        """Nsight Systems writes its report once its program has exited by itself."""
+        local = [location.pid for location in self._locations if location.host == socket.gethostname()]
+        profilers = [parent for pid in local for parent in psutil.Process(pid).parents() if "nsys" in parent.name()]
+        exits = [actor.__ray_terminate__.remote() for actor in self._actors]
+        ray.wait(exits, num_returns=len(exits), timeout=_PROFILE_SECONDS)
+        psutil.wait_procs(profilers, _PROFILE_SECONDS)
+
+    @property
+    def gpus_used(self) -> int:
+        return len({agent.gpu.uuid for agent in self.agents if agent.gpu})
+
+    @property
+    def setting(self) -> str:
+        """The hardware and placement. Timings are comparable only within one, and stored tunings are found by it."""
+        models = "/".join(sorted({agent.gpu.model for agent in self.agents if agent.gpu}))
+        hardware = f"{self.gpus_used} x {models}" if models else CPU_SETTING
+        islands = groupby(self.agents, lambda agent: (agent.node, agent.island))
+        shape = " | ".join("+".join(str(len(agent.ranks)) for agent in members) for _, members in islands)
+        return f"{hardware}, {counted(len({agent.node for agent in self.agents}), 'node')}, ranks by agent {shape}"
+
+    @property
+    def software(self) -> str:
+        return listed(self.agents[0].software)
+
+    def _gather(self, calls: Sequence[Any], limit: Limit | None = None, first_agent: int = 0) -> list[Any]:
+        stuck = FaultError(f"A short step took over {self._step_limit_s:g} s")
+        deadline, late = limit or Limit(time.monotonic() + self._step_limit_s, stuck)
+        pending = {call: agent for agent, call in enumerate(calls, first_agent)}
+        values = {}
+        while pending:
+            self._journal.check()
+            finished, _ = ray.wait(list(pending), timeout=_POLL_SECONDS)
+            for call in finished:
+                agent = pending.pop(call)
+                values[agent] = self._value(call, self._names[agent])
+            if pending and time.monotonic() > deadline:
+                busy = ", ".join(self._names[agent] for agent in pending.values())
+                raise type(late)(f"{late}, with {busy} still at work.")
+        return [values[agent] for agent in sorted(values)]
+
+    def _value(self, call: Any, name: str) -> Any:
+        try:
+            reply = ray.get(call)
+        except ray.exceptions.RayError as error:
+            _logger.debug("%s failed", name, exc_info=True)
+            cause = getattr(error, "cause", None)
+            detail = repr(cause) if isinstance(cause, Exception) else str(error).strip().splitlines()[-1]
+            # An exception that the agent raised would come again.
+            raise (ResourceError if isinstance(error, ray.exceptions.RayTaskError) else FaultError)(
+                f"{name} failed: {detail}. Run 'orch doctor' to test its node, or add -vv for details."
+            ) from error
+        for record in reply.log:
+            self._journal.add(Entry(f"{name}: {record.getMessage()}", record.levelno))
+        for event in reply.events:
+            events.publish(event)
+        if reply.error:
+            raise type(reply.error)(f"{name}: {reply.error}" if len(self._names) > 1 else str(reply.error))
+        return reply.value
+
+
+@contextmanager
+def agent_group(
+    placement: Placement,
+    patience_s: float | None,
+    with_nccl: bool = False,
+    profile: str | None = None,
+    journal: Journal | None = None,
+) -> Iterator[AgentGroup]:
+    """Takes all the run's GPUs at once, waiting up to `patience_s` for them. See `Agent` for `with_nccl`.
+
+    With `profile`, each agent runs under Nsight Systems, which writes to a file whose name starts so.
+    """
+    resource, journal = placement.resource, journal or Journal()
+    selectors = [{"ray.io/node-id": node.id} if node.id else {} for node, _ in placement.seats]
+    with _blaming_ray(), ExitStack() as cleanup:
+        bundles = placement_group([{resource: 1} for _ in selectors], bundle_label_selector=selectors)
+        cleanup.callback(remove_placement_group, bundles)
+        _await_bundles(bundles, placement, patience_s, journal)
+        remote_class = ray.remote(AgentActor)
+        actors = []
+        for index in range(len(selectors)):
+            actor = remote_class.options(
+                name=f"{journal.label} agent {index} ({bundles.id.hex()[:6]})",  # unique, as Ray demands
+                num_cpus=int(resource == "CPU"),
+                num_gpus=int(resource == "GPU"),
+                max_concurrency=2,
+                runtime_env=_under_nsight(f"{profile}_{index}") if profile else None,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(bundles, index),
+            ).remote(logging.getLogger("orch").getEffectiveLevel())
+            cleanup.callback(ray.kill, actor)
+            actors.append(actor)
+        yield AgentGroup(actors, placement, with_nccl, patience_s, journal)
+
+
+@contextmanager
+def _blaming_ray() -> Iterator[None]:
+    try:
+        yield
+    except (ray.exceptions.RayError, ConnectionError) as error:
+        raise FaultError(f"Ray failed: {error!r}. Run 'orch doctor' to test the cluster.") from error
+
+
+def _under_nsight(path: str) -> dict[str, Any]:
+    # Ray joins the options into a shell command, and leaves a path alone only if it starts with a slash.
+    quoted = "/" + shlex.quote(path.lstrip("/").replace("%", "%%"))
+    return {"_nsight": {"t": "cuda,nvtx", "o": quoted, "force-overwrite": "true"}}
+
+
+def _await_bundles(bundles: Any, placement: Placement, patience_s: float | None, journal: Journal) -> None:
+    wanted = placement.wanted()
+    started, announced = time.monotonic(), False
+    while not bundles.wait(1):
+        journal.check()
+        waited = time.monotonic() - started
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        if lost := [node.host for node, _ in placement.seats if node.id and node.id not in alive]:
+            raise NodeLeftError(f"The node on {lost[0]} left the cluster while the run waited for it.")
+        if patience_s and waited > patience_s:
+            raise ResourceError(f"The run waited {patience_s:g} s for {wanted}. Try later, or raise --timeout.")
+        if waited > _QUIET_WAIT_SECONDS and not announced:
+            journal.warn(f"Waiting for {wanted}.")
+            announced = True

@@ -1,0 +1,1 @@
+"""A module for each kind of work, and what those share."""

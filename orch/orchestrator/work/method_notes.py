@@ -1,0 +1,65 @@
+"""What a run records about how its plan was carried out."""
+
+from collections.abc import Mapping
+
+from orch.orchestrator.cluster.group import AgentGroup
+from orch.phrases import counted
+from orch.plans.ir import Plan
+from orch.plans.lowering.program import Program
+from orch.plans.op_catalog import FORMS
+from orch.records import Settings, Trial
+from orch.sizes import format_size
+
+
+def method_notes(
+    program: Program, group: AgentGroup, settings: Settings, with_nccl: bool, choices: Mapping[int, Trial | None]
+) -> list[str]:
+    notes = _how_it_ran(program, on_gpu=bool(group.gpus_used))
+    if settings.baseline:
+        notes += _baseline(program.plan, group.gpus_used, with_nccl)
+    if settings.tuned:
+        notes += [
+            f"At {format_size(size)}, --tuned chose {trial.candidate}, the best at {format_size(trial.size_bytes)}."
+            for size, trial in choices.items()
+            if trial
+        ]
+        if untuned := ", ".join(format_size(size) for size, trial in choices.items() if not trial):
+            notes.append(
+                f"No tuning of this plan fits {untuned} on {group.setting}, so its own geometry ran. "
+                "Run 'orch tune' on it."
+            )
+    return notes
+
+
+def _baseline(plan: Plan, gpus_used: int, with_nccl: bool) -> list[str]:
+    if not with_nccl:
+        reason = "ranks share a GPU here" if gpus_used else "this ran on the CPU back end"
+        return [f"NCCL was not timed, so there is no speed-up: it needs a GPU for each rank, and {reason}."]
+    notes = []
+    if gpus_used < plan.ranks:
+        notes.append("No speed-up is given: agents share a GPU and take turns on it, so their times mean nothing.")
+    if plan.inplace and plan.collective == "alltoall":
+        notes.append("NCCL's alltoall ran out of place, since it cannot run in place.")
+    return notes
+
+
+def _how_it_ran(program: Program, on_gpu: bool) -> list[str]:
+    plan, topology = program.plan, program.topology
+    names = {op.name for op in program.ops()}
+    notes = []
+    if any(op.ports for op in plan.transfers):
+        notes.append("Port channels within an island ran as peer loads and stores.")
+    if any(FORMS[op.name].channel_types == ("switch",) for op in plan.transfers):
+        notes.append("Switch channels ran as peer loads and stores, without multicast.")
+    if len(set(topology.island_of_agent)) < len(topology.island_of_agent):
+        notes.append("Agents of one island reached each other through CUDA IPC.")
+    if exchanges := len(program.exchanges):
+        means = "NCCL" if on_gpu else "Ray"
+        notes.append(f"Data crossed between islands through {means}, in {counted(exchanges, 'exchange')} a launch.")
+        if plan.pipelines:
+            notes.append("Across islands, each pipeline ran as a single round.")
+    if "island barrier" in names:
+        notes.append("Times include a barrier among each island's agents, which orch added.")
+    if on_gpu and (fenced := sorted(program.fenced_ops & names)):
+        notes.append(f"orch fenced {', '.join(fenced)} wherever earlier stores could depend on it.")
+    return notes

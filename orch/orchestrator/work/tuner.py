@@ -1,0 +1,198 @@
+"""A tuning search: tries each candidate at each size on one group of agents, and remembers every trial."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from orch.db.database import Database, patiently
+from orch.db.trials import store_plans, store_trials, stored_trials
+from orch.errors import OrchError, OutOfMemoryError, UnsupportedError
+from orch.journal_entry import Entry
+from orch.orchestrator.cluster.connection import Cluster
+from orch.orchestrator.cluster.group import WAIT_DEADLINE_SECONDS, AgentGroup, agent_group
+from orch.orchestrator.journal import Journal
+from orch.orchestrator.placement import Placement
+from orch.orchestrator.work.search import Search
+from orch.orchestrator.work.sweep import out_of_bounds, tuning_sizes
+from orch.phrases import counted, figure
+from orch.plans.checker.verdict import examine, refusal
+from orch.plans.ir import Plan
+from orch.plans.lowering.lower import lower
+from orch.records import Geometry, Trial
+from orch.sizes import format_size
+from orch.tuning.candidates import Candidate, candidate, own_geometry
+from orch.tuning.results import Tuning, winners
+
+_COMPILED_TOGETHER = 32  # few enough that a budget is not overrun by much
+_FINALISTS = 2
+_MARGIN = 0.98  # a finalist must beat the default by more than the noise between two timings
+_CONTENDING = 1.5  # a plan this much slower than the best cannot win, and is timed again only once
+
+Key = tuple[str, int, Geometry]
+
+
+def _key(trial: Trial) -> Key:
+    return trial.plan_digest, trial.size_bytes, trial.geometry
+
+
+class Tuner:
+    def __init__(
+        self,
+        search: Search,
+        placement: Placement,
+        database: Database,
+        journal: Journal,
+        on_placed: Callable[[AgentGroup], object] = lambda _: None,
+    ) -> None:
+        self._search, self._settings, self._placement = search, search.settings, placement
+        self._database, self._journal, self._on_placed = database, journal, on_placed
+        self._candidates = search.candidates(placement)
+        self._sizes = tuning_sizes(search.first, self._settings, placement.backend)
+        self._plans = {each.plan.digest: each.plan for each in self._candidates}
+        self._trials: dict[Key, Trial] = {}
+        self._agents = ExitStack()
+
+    def run(self, cluster: Cluster) -> Tuning:
+        """Each trial is stored before it is reported, so an interrupted search resumes."""
+        self._journal.warn(f"{self._placement.summary()}.")
+        self._deadline = time.monotonic() + (self._search.budget_s or math.inf)
+        self._checked = {digest: examine(plan) for digest, plan in self._plans.items()}
+        patiently(lambda: store_plans(self._database, self._plans.values()))
+        cluster.connect(self._settings.backend != "cpu")
+        with self._agents:
+            self._start_agents()
+            self._earlier = self._resumable()
+            for size in self._sizes:
+                best = math.inf
+                for trial in self._try_all(size):
+                    trial = replace(trial, best_so_far=(trial.time_us or math.inf) < best)
+                    best = min(best, trial.time_us or math.inf)
+                    self._trials[_key(trial)] = trial
+                    outcome = f"{figure(trial.time_us)} us" if trial.time_us else trial.status
+                    self._journal.add(Entry(f"{trial.candidate} at {format_size(size)}: {outcome}", trial=trial))
+                for label, plan in self._search.plans.items():
+                    self._confirm(label, plan, size, best)
+        if left := len(self._sizes) * len(self._candidates) - len(self._trials):
+            self._journal.warn(
+                f"The budget ended the search with {counted(left, 'trial')} to go. Run it again to resume."
+            )
+        return self._search.tuning(self._group.setting, list(self._trials.values()))
+
+    def _start_agents(self) -> None:
+        self._agents.close()
+        starting = agent_group(self._placement, self._settings.timeout, journal=self._journal)
+        self._group: AgentGroup = self._agents.enter_context(starting)
+        self._on_placed(self._group)
+        self._unlowered: dict[str, str] = {}
+        for digest, plan in self._plans.items():
+            if self._checked[digest].report.verdict != "error":
+                try:
+                    self._group.call("load", lower(plan, self._group.topology, self._checked[digest]))
+                except UnsupportedError as error:
+                    self._unlowered[digest] = str(error)
+
+    def _resumable(self) -> dict[Key, Trial]:
+        """Only timings and wrong results are kept. Whatever else stopped a trial may have passed."""
+        if self._search.fresh:
+            return {}
+        stored = patiently(
+            lambda: stored_trials(self._database, self._group.setting, self._plans, self._group.software)
+        )
+        kept = {_key(t): t for t in stored if t.dtype == self._settings.dtype and t.status in ("ok", "wrong")}
+        wanted = ((each.plan.digest, size, each.geometry) for each in self._candidates for size in self._sizes)
+        if resumed := sum(key in kept for key in wanted):
+            self._journal.warn(
+                f"Resuming with {counted(resumed, 'trial')} stored earlier. --fresh measures them again."
+            )
+        return kept
+
+    def _try_all(self, size: int) -> Iterator[Trial]:
+        for position, each in enumerate(self._candidates):
+            if position % _COMPILED_TOGETHER == 0 and time.monotonic() < self._deadline:
+                work = [
+                    (ahead.plan.digest, size, ahead.geometry)
+                    for ahead in self._candidates[position : position + _COMPILED_TOGETHER]
+                    if (ahead.plan.digest, size, ahead.geometry) not in self._earlier
+                    and not self._obstacle(ahead, size)
+                ]
+                self._group.call("compile_ahead", work, self._settings.dtype)
+            if earlier := self._earlier.get((each.plan.digest, size, each.geometry)):
+                yield replace(earlier, candidate=each.name)
+            # One trial is always made, so that repeating a short search gets somewhere.
+            elif time.monotonic() < self._deadline or self._trials.keys() <= self._earlier.keys():
+                trial = self._try(each, size)
+                self._store([trial])
+                yield trial
+
+    def _store(self, trials: Sequence[Trial]) -> None:
+        patiently(lambda: store_trials(self._database, self._group.setting, self._group.software, trials))
+
+    def _obstacle(self, each: Candidate, size: int) -> dict[str, str] | None:
+        report = self._checked[each.plan.digest].report
+        if report.verdict == "error":
+            return {"status": "wrong", "reason": refusal(report)}
+        reason = self._unlowered.get(each.plan.digest) or out_of_bounds(each.plan, size)
+        return {"status": "unsupported", "reason": reason} if reason else None
+
+    def _try(self, each: Candidate, size: int) -> Trial:
+        threads, split, packet = each.geometry.threads or 0, each.geometry.split, each.geometry.packet
+        trial = Trial(
+            candidate=each.name,
+            size_bytes=size,
+            status="ok",
+            dtype=self._settings.dtype,
+            plan_digest=each.plan.digest,
+            threads=threads,
+            split=split,
+            packet=packet,
+        )
+        if obstacle := self._obstacle(each, size):
+            return replace(trial, **obstacle)
+        settings = self._settings.with_geometry(trial.geometry)
+        patience = self._settings.timeout or WAIT_DEADLINE_SECONDS
+        try:
+            measurement, *_ = self._group.measure(each.plan, size, settings, patience, self._settings.timeout)
+        except (UnsupportedError, OutOfMemoryError) as error:  # all agents refuse together, and stay usable
+            return replace(trial, status="unsupported", reason=str(error))
+        except OrchError as error:
+            self._start_agents()
+            return replace(trial, status="failed", reason=str(error))
+        if measurement.wrong:
+            return replace(trial, status="wrong", reason=measurement.fault)
+        if measurement.threads not in (None, threads) and each.geometry != own_geometry(each.plan):
+            reason = f"its blocks fit on the GPU together only with {measurement.threads} threads"
+            return replace(trial, status="unsupported", reason=reason)
+        return replace(trial, time_us=measurement.time_us)
+
+    def _confirm(self, label: str, plan: Plan, size: int, best_us: float) -> None:
+        """Times a plan's fastest candidates again, in turn with its default, so that noise does not choose."""
+        tried = [t for t in self._trials.values() if (t.plan_digest, t.size_bytes) == (plan.digest, size)]
+        ranked = sorted((trial for trial in tried if trial.time_us), key=lambda trial: trial.time_us or 0)
+        if not ranked or (any(t.chosen for t in tried) and all(_key(t) in self._earlier for t in tried)):
+            return
+        contends = (ranked[0].time_us or 0) < _CONTENDING * best_us
+        default = own_geometry(plan)
+        geometries = dict.fromkeys([*(trial.geometry for trial in ranked[: _FINALISTS if contends else 1]), default])
+        finalists = [candidate(label, plan, geometry, self._placement.backend == "cuda") for geometry in geometries]
+        again = [self._try(each, size) for each in finalists * (2 if contends else 1)]
+        retimed = []
+        for each in finalists:
+            own = [trial for trial in again if trial.geometry == each.geometry]
+            times = [trial.time_us for trial in own if trial.time_us]
+            faulty = [trial for trial in own if not trial.time_us]
+            retimed.append(faulty[0] if faulty else replace(own[0], time_us=sum(times) / len(times)))
+        # The default is timed even if the search leaves it out, but then cannot win.
+        searched = [trial for trial in retimed if _key(trial) in self._trials]
+        handicapped = (
+            replace(t, time_us=t.time_us and t.time_us * (_MARGIN if t.geometry == default else 1)) for t in searched
+        )
+        chosen = [_key(trial) for trial in winners(handicapped)]
+        updated = {_key(trial): replace(trial, chosen=False) for trial in tried if trial.chosen}
+        for trial in searched:
+            first_time = self._trials[_key(trial)]
+            updated[_key(trial)] = replace(trial, chosen=_key(trial) in chosen, best_so_far=first_time.best_so_far)
+        self._trials |= updated
+        self._store([*updated.values(), *(trial for trial in retimed if _key(trial) not in self._trials)])
