@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orch.db.queue import Running, Waiting
+from orch.db.queue import QueuedRun, RunningRun
 from orch.orchestrator.service.order import arrange, unclaimed
 from orch.records import Node, Settings
 
@@ -15,13 +15,15 @@ def node(name, gpus=8, free=8):
 
 def waiting(run_id, ranks, backend=None, **settings):
     created = datetime.now(UTC)
-    return Waiting(id=run_id, plan="", ranks=ranks, backend=backend, settings=Settings(**settings), created_at=created)
+    return QueuedRun(
+        id=run_id, plan="", ranks=ranks, backend=backend, settings=Settings(**settings), created_at=created
+    )
 
 
 def running(run, placement, placed=False):
-    fields = {name: getattr(run, name) for name in Waiting.__struct_fields__} | {"backend": placement.backend}
+    fields = {name: getattr(run, name) for name in QueuedRun.__struct_fields__} | {"backend": placement.backend}
     seats = [(each.id, ranks) for each, ranks in placement.seats]
-    return Running(**fields, number=1, job="", seats=seats, placed=placed, process=None, request=None, sizes_done=0)
+    return RunningRun(**fields, number=1, job="", seats=seats, placed=placed, process=None, request=None, sizes_done=0)
 
 
 def reasons(queue, nodes):

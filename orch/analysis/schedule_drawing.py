@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from orch.analysis.plan_summary import describe_op
 from orch.errors import PlanError
 from orch.phrases import printable
-from orch.plans.checker.trace import Event, OverBudgetError, Step, Trace
 from orch.plans.checker.verdict import GENERIC_CHUNK_BYTES
+from orch.plans.checker.walk import Action, OverBudgetError, Turn, Walk
 from orch.plans.ir import Barrier, Counter, Flush, Plan, Post, SimpleOp, Transfer
 from orch.plans.layout import UNIT, bytes_per_round, round_up
 
@@ -30,7 +30,7 @@ def draw_schedule(plan: Plan) -> bytes:
     per_round = map(bytes_per_round, plan.pipelines)
     chunk_bytes = round_up(_PIPELINE_ROUNDS * max(per_round, default=GENERIC_CHUNK_BYTES), UNIT)
     try:
-        boxes, arrows = _arrange(Trace(plan, chunk_bytes, with_data=False))
+        boxes, arrows = _arrange(Walk(plan, chunk_bytes, with_data=False))
     except OverBudgetError as error:
         raise PlanError(f"{plan.origin} is too large to draw: {error}. Draw it for fewer ranks.") from None
     notes = [f"Pipelines are drawn with {_PIPELINE_ROUNDS} rounds."] if plan.pipelines else []
@@ -77,23 +77,23 @@ def draw_schedule(plan: Plan) -> bytes:
     return drawing
 
 
-def _kind(step: Step) -> str:
+def _kind(step: Turn) -> str:
     if isinstance(step.op, Transfer):
         return "packets" if step.op.moves[0].has_packets else "data"
     return "signal" if isinstance(step.op, Post | Flush) else "wait"
 
 
-def _arrange(trace: Trace) -> tuple[list[_Box], list[tuple[_Box, _Box]]]:
+def _arrange(walk: Walk) -> tuple[list[_Box], list[tuple[_Box, _Box]]]:
     boxes: list[_Box] = []
     arrows: list[tuple[_Box, _Box]] = []
-    free = [0] * len(trace.plan.blocks)
+    free = [0] * len(walk.plan.blocks)
     posts: dict[Counter, list[_Box]] = defaultdict(list)
-    box_of: dict[Event, _Box] = {}
-    for step in trace.steps:
-        causes = {box_of[writer] for event in step.events for writer in event.packet_writers}
+    box_of: dict[Action, _Box] = {}
+    for step in walk.steps:
+        causes = {box_of[writer] for action in step.actions for writer in action.packet_writers}
         arrivals = []
         for counter, count in step.takes:
-            answered = count - trace.plan.initial_count(counter)
+            answered = count - walk.plan.initial_count(counter)
             if isinstance(step.op, Barrier):
                 arrivals = [arrival.column for arrival in posts[counter][answered - step.op.blocks : answered]]
             elif answered > 0:
@@ -108,7 +108,7 @@ def _arrange(trace: Trace) -> tuple[list[_Box], list[tuple[_Box, _Box]]]:
             arrows += (
                 (cause, box) for cause in sorted(causes, key=lambda cause: cause[:2]) if cause.block != step.block
             )
-            box_of |= dict.fromkeys(step.events, box)
+            box_of |= dict.fromkeys(step.actions, box)
             free[step.block] = column + 1
-    boxes += (_Box(stuck.block, free[stuck.block], stuck.waiting.op, "stuck") for stuck in trace.stuck)
+    boxes += (_Box(stuck.block, free[stuck.block], stuck.waiting.op, "stuck") for stuck in walk.stuck)
     return boxes, arrows

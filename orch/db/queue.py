@@ -23,7 +23,7 @@ class Request(Struct, frozen=True):
     relay: tuple[str, ...] = ()  # the domains of events to which the command subscribes
 
 
-class Waiting(Struct, frozen=True, kw_only=True):
+class QueuedRun(Struct, frozen=True, kw_only=True):
     id: int
     plan: str
     ranks: int
@@ -32,7 +32,7 @@ class Waiting(Struct, frozen=True, kw_only=True):
     created_at: datetime
 
 
-class Running(Waiting, frozen=True, kw_only=True):
+class RunningRun(QueuedRun, frozen=True, kw_only=True):
     number: int
     job: str | None
     seats: list[tuple[str, int]]
@@ -63,17 +63,17 @@ _RUNNING = (
 _QUEUE_MARK = sa.select(sa.func.count(), sa.func.sum(runs.c.id)).where(runs.c.state == "queued")
 
 
-def waiting_runs(database: Database) -> list[Waiting]:
+def waiting_runs(database: Database) -> list[QueuedRun]:
     """In the order that they start."""
     query = sa.select(*_WAITING).join_from(runs, plans).where(runs.c.state == "queued")
     with database.transaction() as connection:
-        return msgspec.convert(records(connection, query.order_by(runs.c.priority.desc(), runs.c.id)), list[Waiting])
+        return msgspec.convert(records(connection, query.order_by(runs.c.priority.desc(), runs.c.id)), list[QueuedRun])
 
 
-def snapshot(database: Database) -> tuple[list[Running], QueueMark]:
+def snapshot(database: Database) -> tuple[list[RunningRun], QueueMark]:
     """The running runs, and the queue's mark. Cheap enough to poll."""
     with database.transaction() as connection:
-        running = msgspec.convert(records(connection, _RUNNING), list[Running])
+        running = msgspec.convert(records(connection, _RUNNING), list[RunningRun])
         return sorted(running, key=lambda run: run.id), QueueMark(*connection.execute(_QUEUE_MARK).one())
 
 

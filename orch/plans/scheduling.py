@@ -8,12 +8,12 @@ from typing import NamedTuple
 from orch.plans.ir import Counter, Operand, SimpleOp
 
 
-class Waiting(NamedTuple):
+class Blocked(NamedTuple):
     op: SimpleOp
     awaited: Counter | Operand  # a counter, or one chunk of packets
 
 
-Task = Generator[Waiting | None, None, None]  # None offers the turn to another block
+Task = Generator[Blocked | None, None, None]  # None offers the turn to another block
 
 
 class Scheduler:
@@ -22,13 +22,13 @@ class Scheduler:
     def __init__(self, random: Random | None = None) -> None:
         self._random = random
         self._ready: deque[Task] = deque()
-        self._asleep: dict[Hashable, list[tuple[Task, Waiting]]] = defaultdict(list)
+        self._asleep: dict[Hashable, list[tuple[Task, Blocked]]] = defaultdict(list)
 
     def wake(self, changed: Counter | Operand) -> None:
         """The blocks that wait on it will look again."""
         self._ready += (task for task, _ in self._asleep.pop(changed, ()))
 
-    def run(self, tasks: Iterable[Task]) -> list[Waiting]:
+    def run(self, tasks: Iterable[Task]) -> list[Blocked]:
         """Returns the waits that can never end."""
         self._ready += tasks
         while self._ready:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
-from orch.db.queue import Running, Waiting
+from orch.db.queue import QueuedRun, RunningRun
 from orch.errors import ResourceError
 from orch.orchestrator.service.config import ServiceFolder
 from orch.phrases import printable
@@ -28,7 +28,7 @@ class JobState(NamedTuple):
     cause: str
 
 
-def job_name(run: Waiting) -> str:
+def job_name(run: QueuedRun) -> str:
     """Ray uses it in file names, and wants it unique among all that the cluster has seen."""
     return f"run{run.id}-{re.sub(r'[^A-Za-z0-9]+', '_', run.plan)[:_NAME_LENGTH]}-{secrets.token_hex(3)}"
 
@@ -51,7 +51,7 @@ class Jobs:
             cause = str(error).strip().splitlines()[-1]
             raise ResourceError(f"The Ray dashboard at {self._dashboard} failed: {cause}") from None
 
-    def submit(self, run: Running, folder: ServiceFolder) -> None:
+    def submit(self, run: RunningRun, folder: ServiceFolder) -> None:
         plan = printable(run.plan)
         metadata = {"orch_service": str(folder.path), "run": str(run.id), "attempt": str(run.number)}
         with self._asking():

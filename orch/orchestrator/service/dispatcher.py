@@ -12,7 +12,7 @@ import time
 from msgspec.structs import replace
 
 from orch.db.attempts import finish_attempt, lose_attempt, reap, refuse_queued, renew, start_attempt
-from orch.db.queue import Running, Waiting, snapshot, state_of, waiting_runs
+from orch.db.queue import QueuedRun, RunningRun, snapshot, state_of, waiting_runs
 from orch.db.service import announce
 from orch.errors import OrchError, ResourceError, SupersededError
 from orch.orchestrator.cluster.connection import Cluster
@@ -89,7 +89,7 @@ class Dispatcher:
         self._metrics.publish()
         self._chores_due = time.monotonic() + _CHORES_SECONDS
 
-    def _watch(self, run: Running, job: str, nodes: list[Node]) -> None:
+    def _watch(self, run: RunningRun, job: str, nodes: list[Node]) -> None:
         self._live_jobs[job] = run.id
         state = self._jobs.state(job)
         if not state and not run.process and {node for node, _ in run.seats} <= {node.id for node in nodes}:
@@ -133,7 +133,7 @@ class Dispatcher:
                     rearrange_due = min(rearrange_due, deadline)
         self._homeless_since, self._rearrange_due = homeless, rearrange_due
 
-    def _start(self, run: Waiting, placement: Placement) -> None:
+    def _start(self, run: QueuedRun, placement: Placement) -> None:
         """Only claims the run. The next tick finds that its Job is missing, as it would after a crash here."""
         seats = [(node.id, ranks) for node, ranks in placement.seats]
         with self._database.transaction() as connection:

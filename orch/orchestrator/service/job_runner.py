@@ -14,7 +14,7 @@ from orch import processes
 from orch.db.attempts import AttemptKey
 from orch.db.database import Database, patiently
 from orch.db.history import find_run, plan_source
-from orch.db.queue import Request, Running, snapshot
+from orch.db.queue import Request, RunningRun, snapshot
 from orch.db.recording import RunWriter, result_row
 from orch.errors import FaultError, NodeLeftError, OrchError, ResourceError, SupersededError
 from orch.journal_entry import Entry, Outcome, log_entry
@@ -38,7 +38,7 @@ _logger = logging.getLogger("orch")
 _STOP_SECONDS = 10
 
 
-def _seated(cluster: Cluster, run: Running) -> Placement:
+def _seated(cluster: Cluster, run: RunningRun) -> Placement:
     try:
         nodes = {node.id: node for node in cluster.nodes()}
     except ResourceError as error:
@@ -48,7 +48,7 @@ def _seated(cluster: Cluster, run: Running) -> Placement:
     return Placement(run.backend or "", tuple((nodes[node], ranks) for node, ranks in run.seats))
 
 
-def _work(database: Database, run: Running, cluster: Cluster, journal: RunJournal) -> None:
+def _work(database: Database, run: RunningRun, cluster: Cluster, journal: RunJournal) -> None:
     request = run.request or Request()
     _logger.setLevel(request.log_level)
     if request.folder:
@@ -67,7 +67,7 @@ def _work(database: Database, run: Running, cluster: Cluster, journal: RunJourna
         Runner(plan, examine(plan) if run.settings.check else None, run.settings, journal).run(cluster, placement)
 
 
-def _search(source: bytes, run: Running, placement: Placement, cluster: Cluster, journal: RunJournal) -> None:
+def _search(source: bytes, run: RunningRun, placement: Placement, cluster: Cluster, journal: RunJournal) -> None:
     """Its winners become the run's results."""
     search, writer = from_source(source, run.settings), journal.writer
     tuner = Tuner(search, placement, writer.database, journal, lambda group: writer.placed(group.agents, group.setting))

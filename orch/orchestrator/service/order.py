@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from orch.db.queue import Running, Waiting
+from orch.db.queue import QueuedRun, RunningRun
 from orch.errors import PlacementError
 from orch.orchestrator.placement import Placement, place
 from orch.records import Node
@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
     waits_for: str | None  # None if it can start now
 
 
-def unclaimed(nodes: Iterable[Node], running: Sequence[Running]) -> list[Node]:
+def unclaimed(nodes: Iterable[Node], running: Sequence[RunningRun]) -> list[Node]:
     """Ray's count of what is free includes other programs' use, but not the seats of Jobs that are still starting."""
     held = Counter((node, run.backend) for run in running for node, _ in run.seats)
     promised = Counter((node, run.backend) for run in running if not run.placed for node, _ in run.seats)
@@ -36,7 +36,9 @@ def unclaimed(nodes: Iterable[Node], running: Sequence[Running]) -> list[Node]:
     return [replace(node, free_cpus=free(node, "cpu"), free_gpus=free(node, "cuda")) for node in nodes]
 
 
-def arrange(waiting: Iterable[Waiting], nodes: Iterable[Node], own_cluster: bool) -> Iterator[tuple[Waiting, Verdict]]:
+def arrange(
+    waiting: Iterable[QueuedRun], nodes: Iterable[Node], own_cluster: bool
+) -> Iterator[tuple[QueuedRun, Verdict]]:
     """`waiting` is in the queue's order, and `nodes` have what is unclaimed."""
     left = {node.id: node for node in nodes}
     first_in_line: dict[tuple[str, str], int] = {}
@@ -69,7 +71,7 @@ def arrange(waiting: Iterable[Waiting], nodes: Iterable[Node], own_cluster: bool
 
 
 def _take(
-    run: Waiting, placement: Placement, left: dict[str, Node], first_in_line: dict[tuple[str, str], int]
+    run: QueuedRun, placement: Placement, left: dict[str, Node], first_in_line: dict[tuple[str, str], int]
 ) -> Verdict:
     backend, field = placement.backend, _FREE[placement.backend]
     needed = Counter(node.id for node, _ in placement.seats)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from orch.db.attempts import reap
 from orch.db.database import Database
-from orch.db.queue import Running, Waiting, snapshot, waiting_runs
+from orch.db.queue import QueuedRun, RunningRun, snapshot, waiting_runs
 from orch.db.service import live_service
 from orch.orchestrator.service.order import arrange, unclaimed
 from orch.records import Service
@@ -46,15 +46,15 @@ def waits_for(database: Database, run_id: int) -> str | None:
     return next((each.waits_for for each in read_status(database).queued if each.id == run_id), None)
 
 
-def _standing(run: Waiting, sizes_done: int | None, reason: str | None) -> Standing:
+def _standing(run: QueuedRun, sizes_done: int | None, reason: str | None) -> Standing:
     return Standing(run.id, run.plan, run.ranks, run.settings.priority, run.created_at, sizes_done, reason)
 
 
-def _start_up_step(run: Running) -> str | None:
+def _start_up_step(run: RunningRun) -> str | None:
     return None if run.placed else "its agents to start" if run.process else "its Job to start"
 
 
-def _reasons(waiting: list[Waiting], service: Service | None) -> Iterator[tuple[Waiting, str]]:
+def _reasons(waiting: list[QueuedRun], service: Service | None) -> Iterator[tuple[QueuedRun, str]]:
     if not service:
         return ((run, "a service, which 'orch up' starts") for run in waiting)
     if service.is_silent:

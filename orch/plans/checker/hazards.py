@@ -8,7 +8,7 @@ from orch.plans.checker.findings import Findings
 from orch.plans.checker.launches import launch_races
 from orch.plans.checker.memory import Memory, Need, Reason
 from orch.plans.checker.ordering import Ordering, Rules
-from orch.plans.checker.trace import Cell, Event, Trace
+from orch.plans.checker.walk import Action, Cell, Walk
 from orch.plans.ir import Counter, Operand
 from orch.plans.lowering.program import Safeguards
 from orch.plans.op_catalog import PACKET_OPS
@@ -20,7 +20,7 @@ _UNMET_KINDS = {
     Reason.FLUSH: "unflushed-port",
     Reason.PAIRING: "unknown",
 }
-# For each kind: how the two events stand to each other, and what to do about it.
+# For each kind: how the two actions stand to each other, and what to do about it.
 _WORDING = {
     "race": (
         "Nothing orders these two accesses to {subject}:",
@@ -61,9 +61,9 @@ _WORDING = {
 }
 
 
-def report_hazards(trace: Trace, memory: Memory, findings: Findings) -> Safeguards:
+def report_hazards(walk: Walk, memory: Memory, findings: Findings) -> Safeguards:
     def unmet(needs: Iterable[Need], rules: Rules) -> list[Need]:
-        return Ordering(trace, memory, rules).unmet(needs)
+        return Ordering(walk, memory, rules).unmet(needs)
 
     def report(kind: str, needs: Iterable[Need]) -> None:
         for need in needs:
@@ -71,24 +71,24 @@ def report_hazards(trace: Trace, memory: Memory, findings: Findings) -> Safeguar
             op = later or earlier
             assert op
             likeness = frozenset(end.name for end in (earlier, later) if end) if kind == "race" else op.name
-            findings.add(kind, likeness, op.site, partial(_explain, trace, kind, need))
+            findings.add(kind, likeness, op.site, partial(_explain, walk, kind, need))
 
-    reasons = (Reason.CONFLICT,) if trace.stuck else tuple(_UNMET_KINDS)
+    reasons = (Reason.CONFLICT,) if walk.stuck else tuple(_UNMET_KINDS)
     needs = [need for need in memory.needs if need.reason in reasons]
     lacking_as_written = unmet(needs, Rules(implicit_barriers=False))
     lacking = unmet(lacking_as_written, Rules())
     for reason, kind in _UNMET_KINDS.items():
         report(kind, (need for need in lacking if need.reason is reason))
-    if trace.stuck or findings.has("race"):
+    if walk.stuck or findings.has("race"):
         return Safeguards()
 
     excluded = set(lacking)
     met = [need for need in needs if need not in excluded and need.reason is not Reason.PAIRING]
     report("missing-barrier", (need for need in lacking_as_written if need not in excluded))
-    fences = fences_needed(trace, memory, met, Rules())
+    fences = fences_needed(walk, memory, met, Rules())
     report("relaxed-signal", fences.for_relaxed_signals)
     report("packet-order", fences.for_packets)
-    between_launches = launch_races(trace, memory)
+    between_launches = launch_races(walk, memory)
     report("launch-race", between_launches.unmet)
     return Safeguards(
         entry_barrier=findings.has("early-entry", "launch-race"),
@@ -104,11 +104,11 @@ class Fences(NamedTuple):
     ops: frozenset[str]  # that must carry a fence
 
 
-def fences_needed(trace: Trace, memory: Memory, met: list[Need], rules: Rules) -> Fences:
+def fences_needed(walk: Walk, memory: Memory, met: list[Need], rules: Rules) -> Fences:
     """A relaxed signal or a packet shows that earlier loads are over, but makes no earlier store visible."""
 
     def unmet(needs: list[Need], relaxed_signals: bool, packet_ops: frozenset[str]) -> list[Need]:
-        return Ordering(trace, memory, rules._replace(relaxed_signals=relaxed_signals, packet_ops=packet_ops)).unmet(
+        return Ordering(walk, memory, rules._replace(relaxed_signals=relaxed_signals, packet_ops=packet_ops)).unmet(
             needs
         )
 
@@ -118,36 +118,36 @@ def fences_needed(trace: Trace, memory: Memory, met: list[Need], rules: Rules) -
     by_signal = [need for need in unfenced if need not in excluded]
     # Usually it is enough to fence the ops that store and read the announcing packet.
     stores = {need.earlier[0] for need in by_packet}
-    pairs = ((writer, reader) for reader in trace.events for writer in reader.packet_writers if writer in stores)
+    pairs = ((writer, reader) for reader in walk.actions for writer in reader.packet_writers if writer in stores)
     ops = frozenset(end.op.name for pair in pairs for end in pair if end.op)
     if unmet(by_packet, bool(by_signal), ops):
         ops = PACKET_OPS | {"rlxsignal"}
     return Fences(by_signal, by_packet, ops | {"rlxsignal"} if by_signal else ops)
 
 
-def describe_cell(trace: Trace, cell: Cell, known_as: Operand | None = None) -> str:
-    chunk = (known_as or trace.chunk_of(cell)).describe()
-    if len(trace.cuts) == 1:
+def describe_cell(walk: Walk, cell: Cell, known_as: Operand | None = None) -> str:
+    chunk = (known_as or walk.chunk_of(cell)).describe()
+    if len(walk.cuts) == 1:
         return chunk
-    first, last = trace.bytes_of(cell)
-    return f"bytes {first:,} to {last - 1:,} (of {trace.chunk_bytes:,}) of {chunk}"
+    first, last = walk.bytes_of(cell)
+    return f"bytes {first:,} to {last - 1:,} (of {walk.chunk_bytes:,}) of {chunk}"
 
 
-def _explain(trace: Trace, kind: str, need: Need) -> str:
-    def line(event: Event, stores: bool) -> str:
-        if not event.op:
-            return f"  rank {event.rank} {'starts' if event is trace.starts[event.rank] else 'finishes'}"
+def _explain(walk: Walk, kind: str, need: Need) -> str:
+    def line(action: Action, stores: bool) -> str:
+        if not action.op:
+            return f"  rank {action.rank} {'starts' if action is walk.starts[action.rank] else 'finishes'}"
         action = "uses" if need.reason is Reason.PAIRING else "stores to" if stores else "reads"
-        return f"  {event.op.describe()} {action} it"
+        return f"  {action.op.describe()} {action} it"
 
     earlier, later = need.earlier[0], need.later
-    subject = need.subject.describe() if isinstance(need.subject, Counter) else describe_cell(trace, need.subject)
+    subject = need.subject.describe() if isinstance(need.subject, Counter) else describe_cell(walk, need.subject)
     heading, advice = _WORDING[kind]
     lines = heading, line(earlier, need.earlier_stores), line(later, need.later_stores), advice
     return "\n".join(lines).format(subject=subject, missing=_missing_order(earlier, later))
 
 
-def _missing_order(earlier: Event, later: Event) -> str:
+def _missing_order(earlier: Action, later: Action) -> str:
     if not (earlier.op and later.op):
         return ""
     first, second = earlier.op.site, later.op.site

@@ -1,6 +1,6 @@
 """Races in scratch between one launch and a later one.
 
-Every launch is alike, so one is enough to decide this: an event that knows of a rank's start comes
+Every launch is alike, so one is enough to decide this: an action that knows of a rank's start comes
 after everything that the rank knew at its previous exit.
 """
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from orch.plans.checker.memory import Memory, Need, Reason
 from orch.plans.checker.ordering import Ordering, Rules
-from orch.plans.checker.trace import Event, Trace
+from orch.plans.checker.walk import Action, Walk
 from orch.plans.ir import USER_BUFFERS
 
 
@@ -19,17 +19,17 @@ class LaunchRaces(NamedTuple):
     if_resized: bool  # whether there are any once chunks lie elsewhere in the later launch
 
 
-def launch_races(trace: Trace, memory: Memory) -> LaunchRaces:
+def launch_races(walk: Walk, memory: Memory) -> LaunchRaces:
     scratch = {cell: history for cell, history in memory.cells.items() if cell[1] not in USER_BUFFERS}
     if not scratch:
         return LaunchRaces([], False)
-    ranks = trace.plan.ranks
-    all_starts = (1 << ranks) - 1  # they are the first events
-    starts_known: dict[Event, int] = {}
-    exits, at_exit = set(trace.exits), []
-    for event, known in Ordering(trace, memory, Rules()).knowledge():
-        starts_known[event] = known & all_starts
-        if event in exits:
+    ranks = walk.plan.ranks
+    all_starts = (1 << ranks) - 1  # they are the first actions
+    starts_known: dict[Action, int] = {}
+    exits, at_exit = set(walk.exits), []
+    for action, known in Ordering(walk, memory, Rules()).knowledge():
+        starts_known[action] = known & all_starts
+        if action in exits:
             at_exit.append(known)
 
     @functools.lru_cache(1024)
@@ -39,9 +39,9 @@ def launch_races(trace: Trace, memory: Memory) -> LaunchRaces:
             known |= at_exit[rank] if starts >> rank & 1 else 0
         return known if launches_back == 1 else over(known & all_starts, launches_back - 1)
 
-    distance = 2 if trace.plan.double_scratch else 1
+    distance = 2 if walk.plan.double_scratch else 1
     unmet = []
-    users: dict[int, set[Event]] = defaultdict(set)
+    users: dict[int, set[Action]] = defaultdict(set)
     for cell, history in scratch.items():
         for later in history.first_writers:
             known = over(starts_known[later], distance)
@@ -53,8 +53,8 @@ def launch_races(trace: Trace, memory: Memory) -> LaunchRaces:
             ]
     last_uses: dict[int, int] = defaultdict(int)
     for cell, history in scratch.items():
-        for event, _ in history.accesses():
-            last_uses[cell[0]] |= 1 << event.number
+        for action, _ in history.accesses():
+            last_uses[cell[0]] |= 1 << action.number
     if_resized = any(
         last_uses[owner] & ~over(starts, distance)
         for owner, writers in users.items()

@@ -1,6 +1,6 @@
-"""Happens-before: which events are certain to be over when another begins, in every schedule.
+"""Happens-before: which actions are certain to be over when another begins, in every schedule.
 
-What a block knows is a set of events, held as the bits of an integer.
+What a block knows is a set of actions, held as the bits of an integer.
 """
 
 from collections import defaultdict
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from orch.plans.checker.memory import Memory, Need
-from orch.plans.checker.trace import Event, OverBudgetError, Step, Trace
+from orch.plans.checker.walk import Action, OverBudgetError, Turn, Walk
 from orch.plans.ir import Barrier, Buffer, Counter, Flush, Transfer
 from orch.plans.op_catalog import PACKET_OPS
 
@@ -48,12 +48,12 @@ class _Block:
 
 
 class Ordering:
-    def __init__(self, trace: Trace, memory: Memory, rules: Rules) -> None:
-        self._trace, self._rules = trace, rules
-        writers = {writer for event in trace.events for writer in event.packet_writers}
-        kept = len(writers) + len(trace.plan.blocks) + 2 * len(trace.posted)
-        if len(trace.events) * kept > _MOST_BITS_KEPT or len(trace.events) * len(trace.steps) > _MOST_BITS_MERGED:
-            raise OverBudgetError(f"{len(trace.events):,} moves are too many to order among {len(trace.steps):,} steps")
+    def __init__(self, walk: Walk, memory: Memory, rules: Rules) -> None:
+        self._walk, self._rules = walk, rules
+        writers = {writer for action in walk.actions for writer in action.packet_writers}
+        kept = len(writers) + len(walk.plan.blocks) + 2 * len(walk.posted)
+        if len(walk.actions) * kept > _MOST_BITS_KEPT or len(walk.actions) * len(walk.steps) > _MOST_BITS_MERGED:
+            raise OverBudgetError(f"{len(walk.actions):,} moves are too many to order among {len(walk.steps):,} steps")
         # A reader of packets that were stored twice cannot tell which store it saw.
         self._ambiguous = {
             cell
@@ -70,56 +70,56 @@ class Ordering:
             return []
         return [
             need
-            for event, known in self.knowledge()
-            for need in by_later.get(event, ())
+            for action, known in self.knowledge()
+            for need in by_later.get(action, ())
             if not any(known >> earlier.number & 1 for earlier in need.earlier)
         ]
 
-    def knowledge(self) -> Iterator[tuple[Event, int]]:
-        """Each event, the ranks' exits last, with the events that are over when it happens."""
-        trace = self._trace
+    def knowledge(self) -> Iterator[tuple[Action, int]]:
+        """Each action, the ranks' exits last, with the actions that are over when it happens."""
+        walk = self._walk
         self._queues: dict[Counter, int] = defaultdict(int)
         self._latest: dict[Counter, int] = defaultdict(int)
         self._sent: dict[Counter, list[int]] = defaultdict(list)
-        self._in_packets: dict[Event, int] = {}
-        blocks = [_Block(1 << trace.starts[block.rank].number) for block in trace.plan.blocks]
-        for step in trace.steps:
+        self._in_packets: dict[Action, int] = {}
+        blocks = [_Block(1 << walk.starts[block.rank].number) for block in walk.plan.blocks]
+        for step in walk.steps:
             block, op = blocks[step.block], step.op
             if self._rules.implicit_barriers or step.after_nop or type(op) is Barrier:
                 block.synchronise()
             if step.marker:
                 yield step.marker, block.shared
             if isinstance(op, Transfer):
-                yield from self._transfer(op, step.events, block)
+                yield from self._transfer(op, step.actions, block)
             if step.posts or step.takes or type(op) is Flush:
                 self._signals(step, block)
-        exits = [1 << start.number for start in trace.starts]
-        for plan_block, block in zip(trace.plan.blocks, blocks, strict=True):
+        exits = [1 << start.number for start in walk.starts]
+        for plan_block, block in zip(walk.plan.blocks, blocks, strict=True):
             exits[plan_block.rank] |= block.some
-        yield from zip(trace.exits, exits, strict=True)
+        yield from zip(walk.exits, exits, strict=True)
 
     def _reaches(self, rank: int, other: int) -> bool:
         islands = self._rules.island_of_rank
         return not islands or islands[rank] == islands[other]
 
-    def _transfer(self, op: Transfer, events: list[Event], block: _Block) -> Iterator[tuple[Event, int]]:
+    def _transfer(self, op: Transfer, actions: list[Action], block: _Block) -> Iterator[tuple[Action, int]]:
         queued: dict[Counter, int] = defaultdict(int)
-        for event in events:
+        for action in actions:
             known = block.shared
             if op.name in self._rules.packet_ops:
                 # Packet sources come first, so they line up with their writers.
-                for cell, writer in zip(event.reads, event.packet_writers, strict=False):
+                for cell, writer in zip(action.reads, action.packet_writers, strict=False):
                     ordering = writer.op and writer.op.name in self._rules.packet_ops and cell not in self._ambiguous
-                    if ordering and self._reaches(event.rank, writer.rank):
+                    if ordering and self._reaches(action.rank, writer.rank):
                         known |= self._in_packets[writer]
-            port = event.port if self._rules.queued_ports else None
+            port = action.port if self._rules.queued_ports else None
             if port:
                 block.some |= known
                 known |= self._queues[port] | block.thread(op.ports.index(port))
-            yield event, known
-            known |= 1 << event.number
-            if event in self._awaited_writers:
-                self._in_packets[event] = known
+            yield action, known
+            known |= 1 << action.number
+            if action in self._awaited_writers:
+                self._in_packets[action] = known
             if port:
                 queued[port] |= known
             else:
@@ -127,8 +127,8 @@ class Ordering:
         for port, known in queued.items():
             self._queues[port] |= known
 
-    def _signals(self, step: Step, block: _Block) -> None:
-        op, trace = step.op, self._trace
+    def _signals(self, step: Turn, block: _Block) -> None:
+        op, walk = step.op, self._walk
         if isinstance(op, Transfer) and not self._rules.queued_ports:
             block.synchronise()
         marker = 1 << step.marker.number if step.marker else 0
@@ -141,9 +141,9 @@ class Ordering:
                 self._queues[counter] = self._latest[counter]
             self._sent[counter].append(self._latest[counter])
         for position, (counter, count) in enumerate(step.takes):
-            index = count - trace.plan.initial_count(counter) - 1
+            index = count - walk.plan.initial_count(counter) - 1
             # Spare signals pile up, so in later launches such a wait returns at once.
-            balanced = trace.stuck or trace.posted[counter] <= trace.taken[counter]
+            balanced = walk.stuck or walk.posted[counter] <= walk.taken[counter]
             linked = counter.kind == "barrier" or self._reaches(counter.owner, counter.sender)
             if orders and index >= 0 and balanced and linked:
                 block.teach(position, self._sent[counter][index])

@@ -8,8 +8,8 @@ from orch.plans.checker.findings import ERROR_KINDS, Findings
 from orch.plans.checker.hazards import report_hazards
 from orch.plans.checker.memory import Memory
 from orch.plans.checker.results import report_wrong_results
-from orch.plans.checker.trace import Cut, OverBudgetError, Trace
 from orch.plans.checker.upstream import chunk_bytes_at, report_upstream_differences, upstream_span
+from orch.plans.checker.walk import Cut, OverBudgetError, Walk
 from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Plan
 from orch.plans.layout import UNIT, bytes_per_round, round_up, rounds, share_span
@@ -78,20 +78,20 @@ def _examine_sizes(plan: Plan, size: int | None, findings: Findings) -> Safeguar
     credit = max((value for spec in plan.specs for value in spec.semaphores), default=0)
     if credit and plan.pipelines:
         longest = min(largest, round_up(min(credit + ROUNDS, _MOST_ROUNDS_WITHOUT_DATA) * max(per_round), UNIT))
-        report_deadlocks(Trace(plan, longest, with_data=False), findings)
+        report_deadlocks(Walk(plan, longest, with_data=False), findings)
     if size and all(rounds(pipeline, largest) <= ROUNDS for pipeline in plan.pipelines):
         _compare_with_upstream_shares(plan, largest, findings)
     return needed
 
 
 def _examine_launch(plan: Plan, chunk_bytes: int, cut: Cut, findings: Findings) -> Safeguards:
-    trace = Trace(plan, chunk_bytes, cut)
-    report_deadlocks(trace, findings)
-    memory = Memory(trace)
-    safeguards = report_hazards(trace, memory, findings)
-    if not trace.stuck:
-        report_drift(trace, findings)
-        report_wrong_results(trace, memory, findings)
+    walk = Walk(plan, chunk_bytes, cut)
+    report_deadlocks(walk, findings)
+    memory = Memory(walk)
+    safeguards = report_hazards(walk, memory, findings)
+    if not walk.stuck:
+        report_drift(walk, findings)
+        report_wrong_results(walk, memory, findings)
     return safeguards
 
 

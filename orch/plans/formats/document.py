@@ -66,7 +66,7 @@ def _show(value: object) -> str:
     return "null" if value is None else reprlib.repr(value)
 
 
-class Node:
+class JsonObject:
     """A JSON object and its place in the plan."""
 
     __slots__ = ("members", "place")
@@ -134,13 +134,13 @@ class Node:
             raise self.error(f"'{key}' is {_show(value)}. Give a list.")
         return value
 
-    def child(self, key: str) -> "Node":
-        return Node(self._get(key, None), self._inside(key))
+    def child(self, key: str) -> "JsonObject":
+        return JsonObject(self._get(key, None), self._inside(key))
 
-    def children(self, key: str, label: str = "", *, optional: bool = False) -> list["Node"]:
+    def children(self, key: str, label: str = "", *, optional: bool = False) -> list["JsonObject"]:
         """`label` names an element for the reader, as in "thread block"."""
         return [
-            Node(item, self._inside(f"{label} {position}" if label else f"{key}[{position}]"))
+            JsonObject(item, self._inside(f"{label} {position}" if label else f"{key}[{position}]"))
             for position, item in enumerate(self.items(key, optional=optional))
         ]
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from orch.gc_pause import collector_paused
-from orch.plans.formats.document import Node, parse_document, read_file
+from orch.plans.formats.document import JsonObject, parse_document, read_file
 from orch.plans.formats.limits import MAX_OPS, MAX_RANKS
 from orch.plans.formats.v1 import read_v1
 from orch.plans.formats.v2 import read_v2
@@ -28,7 +28,7 @@ def as_plan(plan: PlanLike) -> Plan:
 
 @collector_paused()
 def parse_plan(data: bytes, origin: str) -> Plan:
-    root = Node(parse_document(data, origin), f"{origin}:")
+    root = JsonObject(parse_document(data, origin), f"{origin}:")
     ranks = len(root.items("gpus"))
     if not 1 <= ranks <= MAX_RANKS:
         raise root.error(f"'gpus' lists {ranks} ranks. A plan has from 1 up to the limit of {MAX_RANKS}.")

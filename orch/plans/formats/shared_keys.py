@@ -5,7 +5,7 @@ from collections import Counter as Tally
 from typing import Any
 
 from orch.plans.collectives import COLLECTIVES, collective_name
-from orch.plans.formats.document import Node
+from orch.plans.formats.document import JsonObject
 from orch.plans.formats.limits import MAX_OPERANDS
 from orch.plans.ir import NO_SIZE_LIMIT, Buffer, Counter, Operand, RankSpec
 from orch.plans.op_catalog import BUFFER_LETTERS
@@ -13,7 +13,7 @@ from orch.plans.op_catalog import BUFFER_LETTERS
 MAX_NAME_LENGTH = 1000
 
 
-def read_header(root: Node) -> dict[str, Any]:
+def read_header(root: JsonObject) -> dict[str, Any]:
     """The top-level keys, as arguments of `Plan`."""
     # The two oldest v1 revisions misspell the key.
     key = "colletive" if "colletive" in root and "collective" not in root else "collective"
@@ -38,7 +38,7 @@ def read_header(root: Node) -> dict[str, Any]:
     }
 
 
-def complete_specs(gpus: list[Node], specs: list[RankSpec], collective_key: str) -> tuple[RankSpec, ...]:
+def complete_specs(gpus: list[JsonObject], specs: list[RankSpec], collective_key: str) -> tuple[RankSpec, ...]:
     """Fills in a chunk count given as 0, and checks that the counts suit the collective."""
     if collective_key not in COLLECTIVES:
         return tuple(specs)
@@ -55,17 +55,17 @@ def complete_specs(gpus: list[Node], specs: list[RankSpec], collective_key: str)
     return tuple(spec._replace(input=inputs, output=outputs) for spec in specs)
 
 
-def read_buffer(node: Node, key: str) -> Buffer:
+def read_buffer(node: JsonObject, key: str) -> Buffer:
     return BUFFER_LETTERS[node.choice(key, BUFFER_LETTERS, what="buffer")]
 
 
-def as_packets(node: Node, operand: Operand) -> Operand:
+def as_packets(node: JsonObject, operand: Operand) -> Operand:
     if operand.buffer is not Buffer.SCRATCH:
         raise node.error(f"it names packets in the {operand.buffer} buffer. Packets live only in scratch: use 's'.")
     return operand._replace(buffer=Buffer.PACKETS)
 
 
-def read_group(node: Node, ranks: int) -> tuple[int, ...]:
+def read_group(node: JsonObject, ranks: int) -> tuple[int, ...]:
     members = tuple(node.numbers("ranks", most=ranks - 1))
     if not members or len(set(members)) < len(members):
         raise node.error("'ranks' is empty or repeats a rank. List each member of the group once.")
@@ -94,7 +94,7 @@ class OperandBudget:
     def __init__(self) -> None:
         self._left = MAX_OPERANDS
 
-    def spend(self, node: Node, operands: int) -> None:
+    def spend(self, node: JsonObject, operands: int) -> None:
         self._left -= operands
         if self._left < 0:
             raise node.error(f"the plan has over {MAX_OPERANDS:,} operands, which is the limit. Use fewer.")

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from orch.plans.formats.document import Node
+from orch.plans.formats.document import JsonObject
 from orch.plans.formats.limits import MAX_CHUNKS
 from orch.plans.formats.shared_keys import (
     Links,
@@ -59,7 +59,7 @@ class _Channel(NamedTuple):
     near_end: Counter
 
 
-def read_v1(root: Node, gpus: list[Node]) -> Plan:
+def read_v1(root: JsonObject, gpus: list[JsonObject]) -> Plan:
     header = read_header(root)
     budget = OperandBudget()
     specs, blocks = [], []
@@ -72,7 +72,7 @@ def read_v1(root: Node, gpus: list[Node]) -> Plan:
         specs.append(RankSpec(inputs, outputs, scratch))
         channels = _rank_channels(gpu, rank, len(gpus))
         for position, block in enumerate(gpu.children("threadblocks", "thread block")):
-            blocks.append(_BlockReader(block, rank, position, channels, budget).read())
+            blocks.append(_V1BlockReader(block, rank, position, channels, budget).read())
     return Plan(
         **header,
         specs=complete_specs(gpus, specs, header["collective"]),
@@ -82,11 +82,11 @@ def read_v1(root: Node, gpus: list[Node]) -> Plan:
     )
 
 
-def _channel_type(node: Node, key: str) -> str:
+def _channel_type(node: JsonObject, key: str) -> str:
     return _CHANNEL_TYPES[node.choice(key, _CHANNEL_TYPES, what="channel type")]
 
 
-def _rank_channels(gpu: Node, rank: int, ranks: int) -> dict[_Binding, list[_Channel]]:
+def _rank_channels(gpu: JsonObject, rank: int, ranks: int) -> dict[_Binding, list[_Channel]]:
     channels: dict[_Binding, list[_Channel]] = defaultdict(list)
     links = Links(rank)
     for entry in gpu.children("channels", optional=True):
@@ -101,9 +101,14 @@ def _rank_channels(gpu: Node, rank: int, ranks: int) -> dict[_Binding, list[_Cha
     return channels
 
 
-class _BlockReader:
+class _V1BlockReader:
     def __init__(
-        self, block: Node, rank: int, position: int, channels: dict[_Binding, list[_Channel]], budget: OperandBudget
+        self,
+        block: JsonObject,
+        rank: int,
+        position: int,
+        channels: dict[_Binding, list[_Channel]],
+        budget: OperandBudget,
     ) -> None:
         block.require_id(position)
         self._block, self._rank, self._position, self._budget = block, rank, position, budget
@@ -120,7 +125,7 @@ class _BlockReader:
         sites = (Site(self._rank, self._position, position) for position in range(len(nodes)))
         return Block(self._rank, tuple(map(self._op, nodes, sites)))
 
-    def _op(self, node: Node, site: Site) -> SimpleOp:
+    def _op(self, node: JsonObject, site: Site) -> SimpleOp:
         name = node.choice("name", _OPS, what="op")
         node.place += f" ({name})"
         if name == "nop":
@@ -135,7 +140,7 @@ class _BlockReader:
             return Flush(site, name, self._far_ends(node))
         return self._transfer(node, site, name)
 
-    def _transfer(self, node: Node, site: Site, name: str) -> Transfer:
+    def _transfer(self, node: JsonObject, site: Site, name: str) -> Transfer:
         through_port = name in _PUT_OPS and _channel_type(node, "ctype") == "port"
         if name in _PUT_OPS:
             destinations = self._remote(node, "o")
@@ -166,7 +171,7 @@ class _BlockReader:
         self._budget.spend(node, sum(len(move.operands) for move in moves))
         return Transfer(site, name, moves, ports=self._far_ends(node) if through_port else ())
 
-    def _listed(self, node: Node, side: str) -> list[tuple[_Channel, Node]]:
+    def _listed(self, node: JsonObject, side: str) -> list[tuple[_Channel, JsonObject]]:
         """The channels of `i_cids` or `o_cids`, each with its entry there."""
         buffers = node.child(f"{side}_buff")
         first, second, kind = (read_buffer(buffers, "src"), read_buffer(buffers, "dst"), _channel_type(node, "ctype"))
@@ -181,26 +186,26 @@ class _BlockReader:
             for entry in node.children(f"{side}_cids", optional=True)
         ]
 
-    def _far_ends(self, node: Node) -> tuple[Counter, ...]:
+    def _far_ends(self, node: JsonObject) -> tuple[Counter, ...]:
         return tuple(far_end(channel.near_end) for channel, _ in self._listed(node, "o"))
 
-    def _remote(self, node: Node, side: str) -> list[Operand]:
+    def _remote(self, node: JsonObject, side: str) -> list[Operand]:
         return [
             Operand(channel.peers[0], channel.remote_buffer, entry.number("off"))
             for channel, entry in self._listed(node, side)
         ]
 
-    def _group(self, node: Node, side: str, end: str) -> list[Operand]:
+    def _group(self, node: JsonObject, side: str, end: str) -> list[Operand]:
         _, buffer, chunk = self._local(node, end)
         entry = node.pick(node.children(f"{side}_cids"), 0, "entry", f"'{side}_cids'")
         table = self._channels.get((buffer, buffer, "switch"), [])
         channel = entry.pick(table, entry.number("id"), "id", f"the block's nvls channels on {buffer}")
         return [Operand(rank, buffer, chunk) for rank in channel.peers]
 
-    def _local(self, node: Node, end: str) -> Operand:
+    def _local(self, node: JsonObject, end: str) -> Operand:
         return Operand(self._rank, read_buffer(node, f"{end}buff"), node.number(f"{end}off"))
 
-    def _local_list(self, node: Node, end: str, count: int) -> list[Operand]:
+    def _local_list(self, node: JsonObject, end: str, count: int) -> list[Operand]:
         """The oldest revision has no list: its single operand serves all `count` channels."""
         if f"{end}s" not in node:
             return [self._local(node, end)] * count if count else []
@@ -209,14 +214,14 @@ class _BlockReader:
 
 
 def _paired(
-    node: Node, sources: list[Operand], destinations: list[Operand]
+    node: JsonObject, sources: list[Operand], destinations: list[Operand]
 ) -> list[tuple[list[Operand], list[Operand]]]:
     if len(sources) != len(destinations) or not sources:
         raise node.error(f"it has {len(sources)} sources for {len(destinations)} destinations. Pair them up.")
     return [([source], [destination]) for source, destination in zip(sources, destinations, strict=True)]
 
 
-def _in_form(node: Node, operands: list[Operand], roles: Operands) -> list[Operand]:
+def _in_form(node: JsonObject, operands: list[Operand], roles: Operands) -> list[Operand]:
     return [
         as_packets(node, operand) if (role := roles.role(position)) and role.packed else operand
         for position, operand in enumerate(operands)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import TypeVar
 
-from orch.plans.formats.document import Node
+from orch.plans.formats.document import JsonObject
 from orch.plans.formats.limits import MAX_CHUNKS
 from orch.plans.formats.shared_keys import (
     Links,
@@ -47,7 +47,7 @@ _PLAIN_NOP = {"name": "nop"}
 _REACH_KEYS = {"local": "type", "remote": "buffer_id", "group": "switch_channel_id"}
 
 
-def read_v2(root: Node, gpus: list[Node]) -> Plan:
+def read_v2(root: JsonObject, gpus: list[JsonObject]) -> Plan:
     header = read_header(root)
     budget = OperandBudget()
     ranks = [_Rank(gpu, rank, len(gpus)) for rank, gpu in enumerate(gpus)]
@@ -69,7 +69,7 @@ def read_v2(root: Node, gpus: list[Node]) -> Plan:
 class _Rank:
     """The tables that a rank's blocks point into."""
 
-    def __init__(self, gpu: Node, rank: int, ranks: int) -> None:
+    def __init__(self, gpu: JsonObject, rank: int, ranks: int) -> None:
         gpu.require_id(rank)
         self.rank = rank
         self.spec = RankSpec(
@@ -95,12 +95,12 @@ class _Rank:
                 self.links[kind] += [links.near_end(kind, peer) for peer in peers]
 
 
-def _follow(node: Node, key: str, table: list[T], table_name: str) -> list[T]:
+def _follow(node: JsonObject, key: str, table: list[T], table_name: str) -> list[T]:
     return [node.pick(table, position, f"{key} entry", table_name) for position in node.numbers(key)]
 
 
 class _BlockReader:
-    def __init__(self, block: Node, position: int, rank: _Rank, budget: OperandBudget) -> None:
+    def __init__(self, block: JsonObject, position: int, rank: _Rank, budget: OperandBudget) -> None:
         block.require_id(position)
         self._block, self._position, self._rank, self._budget = block, position, rank, budget
         self._links: dict[str, list[Counter]] = defaultdict(list)
@@ -124,12 +124,12 @@ class _BlockReader:
             if item == _PLAIN_NOP:  # half of a real plan's ops
                 ops.append(Nop(site, "nop"))
                 continue
-            node = Node(item, f"{self._block.place}, op {position}")
+            node = JsonObject(item, f"{self._block.place}, op {position}")
             name = node.choice("name", _OPS, what="op")
             ops.append(self._pipeline(node, site) if name == "pipeline" else self._op(node, site, name))
         return Block(self._rank.rank, tuple(ops))
 
-    def _pipeline(self, node: Node, site: Site) -> Pipeline:
+    def _pipeline(self, node: JsonObject, site: Site) -> Pipeline:
         context = node.child("iter_context")
         unit = context.number("unit_size", least=16, most=1 << 48)
         if unit % 16:
@@ -142,7 +142,7 @@ class _BlockReader:
             ops.append(self._op(inner, site._replace(inner=position), name))
         return Pipeline(site, "pipeline", unit, context.number("num_chunks", least=1, most=MAX_CHUNKS), tuple(ops))
 
-    def _op(self, node: Node, site: Site, name: str) -> SimpleOp:
+    def _op(self, node: JsonObject, site: Site, name: str) -> SimpleOp:
         if name == "nop":
             return Nop(site, name)
         node.place += f" ({name})"
@@ -161,10 +161,10 @@ class _BlockReader:
             return Take(site, name, tuple(near_ends))
         return (Flush if name == "flush" else Post)(site, name, tuple(map(far_end, near_ends)))
 
-    def _channels(self, node: Node, kind: str) -> list[Counter]:
+    def _channels(self, node: JsonObject, kind: str) -> list[Counter]:
         return _follow(node, "channel_ids", self._links[kind], f"the block's {kind} channels")
 
-    def _transfer(self, node: Node, site: Site, name: str) -> Transfer:
+    def _transfer(self, node: JsonObject, site: Site, name: str) -> Transfer:
         allowed = FORMS[name].channel_types
         kind = node.choice("channel_type", allowed) if len(allowed) > 1 else allowed[0] if allowed else ""
         form = form_of(name, kind == "port")
@@ -185,7 +185,7 @@ class _BlockReader:
         ports = self._ports(node, moves) if kind == "port" else ()
         return Transfer(site, name, moves, _share(node), node.choice("reduce_op", ("sum", "min", "max"), "sum"), ports)
 
-    def _ports(self, node: Node, moves: tuple[Move, ...]) -> tuple[Counter, ...]:
+    def _ports(self, node: JsonObject, moves: tuple[Move, ...]) -> tuple[Counter, ...]:
         ports = tuple(map(far_end, self._channels(node, "port")))
         peers, receivers = [port.owner for port in ports], [move.destinations[0].rank for move in moves]
         if peers != receivers:
@@ -195,7 +195,7 @@ class _BlockReader:
             )
         return ports
 
-    def _operands(self, node: Node, key: str, roles: Operands, kind: str) -> list[tuple[list[Operand], int]]:
+    def _operands(self, node: JsonObject, key: str, roles: Operands, kind: str) -> list[tuple[list[Operand], int]]:
         """Each entry's operands, of which a group has several, and its length in chunks."""
         entries = node.children(key)
         least = len(roles.leading)
@@ -208,7 +208,7 @@ class _BlockReader:
             if (role := roles.role(position))
         ]
 
-    def _operand(self, entry: Node, role: Role, kind: str) -> list[Operand]:
+    def _operand(self, entry: JsonObject, role: Role, kind: str) -> list[Operand]:
         key = _REACH_KEYS[role.reach]
         if key not in entry:
             raise entry.error(f"this op takes a {role.reach} operand here. Give it a '{key}'.")
@@ -227,14 +227,14 @@ class _BlockReader:
         return [as_packets(entry, operand) for operand in operands] if role.packed else operands
 
 
-def _joined(node: Node, entries: list[tuple[list[Operand], int]]) -> tuple[list[Operand], int]:
+def _joined(node: JsonObject, entries: list[tuple[list[Operand], int]]) -> tuple[list[Operand], int]:
     lengths = {chunks for _, chunks in entries}
     if len(lengths) > 1:
         raise node.error(f"its operands have the sizes {sorted(lengths)}. Give them all the same 'size'.")
     return [operand for operands, _ in entries for operand in operands], lengths.pop()
 
 
-def _share(node: Node) -> Share:
+def _share(node: JsonObject) -> Share:
     if "tbg_info" not in node:
         return WHOLE
     info = node.child("tbg_info")
@@ -242,10 +242,10 @@ def _share(node: Node) -> Share:
     return Share(info.number("tb_id", most=blocks - 1), blocks)
 
 
-def _with_operand_lists(node: Node) -> Node:
+def _with_operand_lists(node: JsonObject) -> JsonObject:
     """`glre` spells its operands in keys of its own."""
     channels = node.numbers("channel_ids")
     if len(channels) != 1:
         raise node.error(f"'channel_ids' has {len(channels)} entries. This op takes exactly 1.")
     source = {"switch_channel_id": channels[0], "index": node.number("buffer_offset"), "size": node.number("size")}
-    return Node(node.members | {"src_buff": [source], "dst_buff": [node.child("dst_chunk").members]}, node.place)
+    return JsonObject(node.members | {"src_buff": [source], "dst_buff": [node.child("dst_chunk").members]}, node.place)

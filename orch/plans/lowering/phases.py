@@ -15,8 +15,8 @@ from orch.errors import UnsupportedError
 from orch.plans.checker.hazards import fences_needed
 from orch.plans.checker.memory import Memory, Need, Reason
 from orch.plans.checker.ordering import Ordering, Rules
-from orch.plans.checker.trace import Event, Step, Trace
 from orch.plans.checker.verdict import GENERIC_CHUNK_BYTES, examine
+from orch.plans.checker.walk import Action, Turn, Walk
 from orch.plans.ir import Barrier, Block, Buffer, Counter, Plan, SimpleOp, Transfer, simple_ops
 
 
@@ -28,14 +28,14 @@ class Phased(NamedTuple):
 def assign_phases(plan: Plan, island_of_rank: Sequence[int]) -> Phased:
     """The plan must have the verdict `ok`."""
     plan = _without_pipelines(plan)
-    trace = Trace(plan, GENERIC_CHUNK_BYTES)
-    memory = Memory(trace)
+    walk = Walk(plan, GENERIC_CHUNK_BYTES)
+    memory = Memory(walk)
     _require_ready_packets(plan, memory)
     rules = Rules(queued_ports=False, island_of_rank=island_of_rank)
-    clock = _Clock(trace, island_of_rank)
+    clock = _Clock(walk, island_of_rank)
     needs = [need for need in memory.needs if clock.concerns(need)]
     local = [need for need in needs if clock.is_local(need) and need.reason is not Reason.PACKET]
-    unordered = set(Ordering(trace, memory, rules).unmet(local))
+    unordered = set(Ordering(walk, memory, rules).unmet(local))
     ordered = [need for need in local if need not in unordered]
     exempt = set(ordered) | {need for need in needs if clock.is_local(need) and need.reason is Reason.PACKET}
     ops: list[list[tuple[int, SimpleOp]]] = [[] for _ in plan.blocks]
@@ -43,7 +43,7 @@ def assign_phases(plan: Plan, island_of_rank: Sequence[int]) -> Phased:
         # A barrier appears twice, and its departure has the phase that all its members share.
         if not (isinstance(step.op, Barrier) and step.posts):
             ops[step.block].append((phase, step.op))
-    return Phased(ops, fences_needed(trace, memory, ordered, rules).ops)
+    return Phased(ops, fences_needed(walk, memory, ordered, rules).ops)
 
 
 def _without_pipelines(plan: Plan) -> Plan:
@@ -72,9 +72,9 @@ def _require_ready_packets(plan: Plan, memory: Memory) -> None:
 
 
 class _Clock:
-    def __init__(self, trace: Trace, island_of_rank: Sequence[int]) -> None:
-        self._trace, self._island = trace, island_of_rank
-        self._phase_of: dict[Event, int] = {}
+    def __init__(self, walk: Walk, island_of_rank: Sequence[int]) -> None:
+        self._walk, self._island = walk, island_of_rank
+        self._phase_of: dict[Action, int] = {}
 
     def concerns(self, need: Need) -> bool:
         if isinstance(need.subject, Counter):
@@ -83,42 +83,42 @@ class _Clock:
 
     def is_local(self, need: Need) -> bool:
         owner = self._island[need.subject[0]]
-        return all(self._island[event.rank] == owner for event in (*need.earlier, need.later))
+        return all(self._island[action.rank] == owner for action in (*need.earlier, need.later))
 
     def _within_island(self, counter: Counter) -> bool:
         return counter.kind == "barrier" or self._island[counter.owner] == self._island[counter.sender]
 
-    def _lag(self, event: Event, need: Need, stores: bool) -> int:
-        return 0 if self._island[event.rank] == self._island[need.subject[0]] else 1 if stores else -1
+    def _lag(self, action: Action, need: Need, stores: bool) -> int:
+        return 0 if self._island[action.rank] == self._island[need.subject[0]] else 1 if stores else -1
 
-    def run(self, needs: list[Need], exempt: set[Need]) -> Iterator[tuple[Step, int]]:
+    def run(self, needs: list[Need], exempt: set[Need]) -> Iterator[tuple[Turn, int]]:
         needs_of = defaultdict(list)
         for need in needs:
             needs_of[need.later].append(need)
-        of_block = [0] * len(self._trace.plan.blocks)
+        of_block = [0] * len(self._walk.plan.blocks)
         of_post: dict[Counter, list[int]] = defaultdict(lambda: [0])
-        for step in self._trace.steps:
-            events = [*step.events, *([step.marker] if step.marker else [])]
+        for step in self._walk.steps:
+            actions = [*step.actions, *([step.marker] if step.marker else [])]
             bounds = [of_block[step.block], self._least_for_operands(step)]
-            bounds += (self._least_for(need, need in exempt) for event in events for need in needs_of[event])
+            bounds += (self._least_for(need, need in exempt) for action in actions for need in needs_of[action])
             bounds += (
-                of_post[counter][max(0, count - self._trace.plan.initial_count(counter))]
+                of_post[counter][max(0, count - self._walk.plan.initial_count(counter))]
                 for counter, count in step.takes
                 if self._within_island(counter)
             )
             phase = of_block[step.block] = max(bounds)
-            self._phase_of |= dict.fromkeys(events, phase)
+            self._phase_of |= dict.fromkeys(actions, phase)
             for counter in step.posts:
                 of_post[counter].append(max(phase, of_post[counter][-1]))
             yield step, phase
 
     def _least_for(self, need: Need, exempt: bool) -> int:
         if exempt:
-            return max(self._phase_of[event] for event in need.earlier)
-        over = min(2 * self._phase_of[event] + self._lag(event, need, need.earlier_stores) for event in need.earlier)
+            return max(self._phase_of[action] for action in need.earlier)
+        over = min(2 * self._phase_of[action] + self._lag(action, need, need.earlier_stores) for action in need.earlier)
         return (over - self._lag(need.later, need, need.later_stores)) // 2 + 1
 
-    def _least_for_operands(self, step: Step) -> int:
+    def _least_for_operands(self, step: Turn) -> int:
         if not isinstance(step.op, Transfer):
             return 0
         rank = step.op.site.rank

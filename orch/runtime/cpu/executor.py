@@ -17,7 +17,7 @@ from orch.plans.ir import USER_BUFFERS, Barrier, Block, Buffer, Counter, Move, O
 from orch.plans.layout import FLAG_PERIOD, PACKET_DATA_BYTES, Layout, Window, share_span, unrolled, windowed
 from orch.plans.lowering.program import Exchange, Program
 from orch.plans.lowering.stamping import is_stamped
-from orch.plans.scheduling import Scheduler, Task, Waiting
+from orch.plans.scheduling import Blocked, Scheduler, Task
 from orch.plans.wait_messages import describe_waits
 from orch.runtime.transport import Transport
 
@@ -149,7 +149,7 @@ class CpuExecutor:
 
     def _await(self, op: SimpleOp, counter: Counter, count: int) -> Task:
         while self._plan.initial_count(counter) + self._posted[counter] < count:
-            yield Waiting(op, counter)
+            yield Blocked(op, counter)
 
     def _transfer(self, op: Transfer, window: Window) -> Task:
         chunk_bytes = self._layout.chunk_bytes
@@ -158,7 +158,7 @@ class CpuExecutor:
             for move, span in zip(op.moves, spans, strict=True):
                 for source in move.sources:
                     while source.buffer is Buffer.PACKETS and (late := self._late_chunk(source, span)):
-                        yield Waiting(op, late)
+                        yield Blocked(op, late)
         for move, span in zip(op.moves, spans, strict=True):
             self._move(op, move, span)
 
