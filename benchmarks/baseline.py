@@ -18,10 +18,10 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import orch
-from benchmarks.in_process import KEEP_STREAMS_CONCURRENT, measure_in_process
 from orch.plans.lowering.program import Topology
 from orch.records import Settings
 from orch.sizes import parse_size
+from tests.support.in_process import KEEP_STREAMS_CONCURRENT, measure_in_process
 
 MODES = ("own", "separate", "tuned", "built-in")
 

@@ -12,8 +12,8 @@ import psutil
 import pynvml
 
 import orch
-from benchmarks.servers import eventually, named, orch_output, service, service_family
 from orch import processes
+from tests.support.servers import eventually, named, orch_output, service, service_family
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

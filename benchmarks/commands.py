@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.servers import ORCH, orch_output
 from orch.runtime.nvml import visible_gpu_count
+from tests.support.servers import ORCH, orch_output
 
 PLAN = Path(__file__).parents[1] / "examples" / "allreduce_direct_n16.json"
 MIB = 1 << 20

@@ -15,7 +15,11 @@ from tempfile import TemporaryDirectory
 import psutil
 
 import orch
-from benchmarks.servers import (
+from orch import processes
+from orch.db.database import Database
+from orch.db.journal import read_entries
+from orch.records import UNFINISHED
+from tests.support.servers import (
     Postgres,
     RayNodes,
     descendants,
@@ -26,10 +30,6 @@ from benchmarks.servers import (
     service,
     service_family,
 )
-from orch import processes
-from orch.db.database import Database
-from orch.db.journal import read_entries
-from orch.records import UNFINISHED
 
 SIZES = [1024 << step for step in range(5)]
 _BACKLOG = 2

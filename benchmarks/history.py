@@ -18,7 +18,6 @@ import msgspec
 import sqlalchemy as sa
 
 import orch
-from benchmarks.servers import ORCH, postgres_server
 from orch.db import tables
 from orch.db.creation import Imported, NewRun, Subject, create_imported
 from orch.db.database import Database
@@ -26,6 +25,7 @@ from orch.db.recording import result_row
 from orch.db.trials import store_plans
 from orch.records import AgentInfo, Gpu, Settings
 from orch.tuning.candidates import built_ins
+from tests.support.servers import ORCH, postgres_server
 
 RUNS, SIZES, AGENTS, PLANS = 100_000, 20, 8, 200
 COMMANDS = (

@@ -14,9 +14,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import orch
-from benchmarks.servers import ORCH, eventually, named, orch_output, postgres_server, service, service_family
 from orch.db import tables
 from orch.db.database import Database
+from tests.support.servers import ORCH, eventually, named, orch_output, postgres_server, service, service_family
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PLAN = EXAMPLES / "findings" / "allgather.json"

@@ -13,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import orch
-from benchmarks.in_process import KEEP_STREAMS_CONCURRENT, ThreadTransport, on_threads
 from orch.agents.agent import Agent
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
@@ -21,6 +20,7 @@ from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Geometry
 from orch.runtime.transport import barrier
+from tests.support.in_process import KEEP_STREAMS_CONCURRENT, ThreadTransport, on_threads
 
 # A packet plan, a signal plan, and a pipeline at three rounds.
 PLANS = {"allreduce_pkt_n8": 1 << 16, "allreduce_n8": 1 << 16, "alltoall_pipeline_n2": 5 << 20}

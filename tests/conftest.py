@@ -10,9 +10,9 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import HealthCheck, settings
 
-from benchmarks.in_process import KEEP_STREAMS_CONCURRENT
-from benchmarks.servers import postgres_programs, postgres_server, ray_nodes
 from orch.runtime.nvml import visible_gpu_count
+from tests.support.in_process import KEEP_STREAMS_CONCURRENT
+from tests.support.servers import postgres_programs, postgres_server, ray_nodes
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,9 +1,9 @@
 import pytest
 
 import orch
-from benchmarks.in_process import measure_in_process
 from orch.records import Settings
-from tests.samples import BUILT_INS
+from tests.support.in_process import measure_in_process
+from tests.support.samples import BUILT_INS
 
 pytestmark = pytest.mark.gpu
 

@@ -9,8 +9,8 @@ import pytest
 
 import orch
 from orch.plans.collectives import COLLECTIVES
-from tests.oracle import assert_right, expected_outputs, random_inputs
-from tests.samples import DEADLOCK, EXAMPLES, FAMILIES
+from tests.support.oracle import assert_right, expected_outputs, random_inputs
+from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,7 @@ from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Settings
 from orch.runtime.transport import Alone
-from tests.samples import ODD_SIZE, RUNS, each, sample, varied, within_bounds
+from tests.support.samples import ODD_SIZE, RUNS, each, sample, varied, within_bounds
 
 pytestmark = pytest.mark.gpu
 

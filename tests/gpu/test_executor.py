@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import orch
-from benchmarks.in_process import measure_in_process
 from benchmarks.soak import wrong_elements
 from orch.agents.agent import Agent
 from orch.plans.layout import Layout
@@ -14,8 +13,9 @@ from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Geometry, Settings
 from orch.runtime.transport import Alone
-from tests.notation import GOODBYE, HELLO, plan_of
-from tests.samples import DEADLOCK, DTYPES, EXAMPLES, FAMILIES, WRONG_FROM_8K
+from tests.support.in_process import measure_in_process
+from tests.support.notation import GOODBYE, HELLO, plan_of
+from tests.support.samples import DEADLOCK, DTYPES, EXAMPLES, FAMILIES, WRONG_FROM_8K
 
 pytestmark = pytest.mark.gpu
 APART = Topology((0, 1), (0, 0))

@@ -4,7 +4,7 @@ import pytest
 
 import orch
 from tests.conftest import cli, cli_json
-from tests.samples import CORPUS, DEADLOCK, EXAMPLES, FAMILIES, needs_corpus
+from tests.support.samples import CORPUS, DEADLOCK, EXAMPLES, FAMILIES, needs_corpus
 
 pytestmark = pytest.mark.gpu
 ONE_GPU, SAME_GPU_TWICE = {"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": "0,0"}

@@ -1,12 +1,12 @@
 import pytest
 
 import orch
-from benchmarks import servers
 from benchmarks.cancel import cancel_hung_kernel
 from orch import processes
 from orch.orchestrator.cluster.private_ray import environment
 from tests.conftest import cli_json
-from tests.samples import FAMILIES
+from tests.support import servers
+from tests.support.samples import FAMILIES
 
 pytestmark = pytest.mark.gpu
 

@@ -13,8 +13,8 @@ from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Settings
 from tests.conftest import cli, cli_json, gpu_node, ray_cluster
-from tests.samples import CORPUS, FAMILIES, ODD_SIZE, TWO_NODE, needs_corpus, within_bounds
-from tests.tracing import assert_causal
+from tests.support.samples import CORPUS, FAMILIES, ODD_SIZE, TWO_NODE, needs_corpus, within_bounds
+from tests.support.tracing import assert_causal
 
 pytestmark = pytest.mark.gpu
 QUICK = ("--iters", 2, "--warmup", 0)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.conftest import cli, cli_json, gpu_node, ray_cluster
-from tests.samples import CORPUS, needs_corpus
+from tests.support.samples import CORPUS, needs_corpus
 
 pytestmark = pytest.mark.gpu
 

@@ -5,9 +5,9 @@ import pytest
 
 import orch
 from benchmarks.regressions import read_recording, simulate
-from tests import stored
 from tests.conftest import cli, cli_json
-from tests.samples import FAMILIES
+from tests.support import stored
+from tests.support.samples import FAMILIES
 
 TIMES = {1024: 3, 1 << 20: 10, 1 << 28: 1500}
 

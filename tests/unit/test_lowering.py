@@ -1,13 +1,24 @@
 import pytest
 
 import orch
-from benchmarks.in_process import measure_in_process
 from orch.plans.checker.verdict import examine
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Exchange, Topology
 from orch.records import Settings
-from tests.notation import GOODBYE, HELLO, plan_of
-from tests.samples import BUILT_INS, EXAMPLES, FAMILIES, LARGE, RUNS, TWO_NODE, each, needs_corpus, sample, varied
+from tests.support.in_process import measure_in_process
+from tests.support.notation import GOODBYE, HELLO, plan_of
+from tests.support.samples import (
+    BUILT_INS,
+    EXAMPLES,
+    FAMILIES,
+    LARGE,
+    RUNS,
+    TWO_NODE,
+    each,
+    needs_corpus,
+    sample,
+    varied,
+)
 
 
 def islands_of(*counts):

@@ -7,12 +7,12 @@ import subprocess
 import pytest
 
 import orch
-from benchmarks import servers
 from benchmarks.faults import Trial
 from benchmarks.queue import PLAN, QUICK, gate
-from benchmarks.servers import descendants, eventually, named, ray_nodes, service_family
 from orch import processes
 from tests.conftest import cli, cli_json, command, ray_cluster
+from tests.support import servers
+from tests.support.servers import descendants, eventually, named, ray_nodes, service_family
 
 TWO_SIZES = (*QUICK, "--size", "4K")
 

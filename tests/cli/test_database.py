@@ -23,9 +23,9 @@ from orch.db.recording import RunWriter
 from orch.db.service import announce, live_service
 from orch.errors import SupersededError
 from orch.records import Service
-from tests import stored
 from tests.conftest import cli, cli_json, command
-from tests.samples import DEADLOCK, FAMILIES
+from tests.support import stored
+from tests.support.samples import DEADLOCK, FAMILIES
 
 FIXTURES = sorted(Path(__file__).with_name("fixtures").glob("schema_*.sql"))
 both = pytest.mark.usefixtures("either_database")

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tests.conftest import cli, ray_cluster
-from tests.samples import FAMILIES
+from tests.support.samples import FAMILIES
 
 
 @pytest.fixture(scope="module")

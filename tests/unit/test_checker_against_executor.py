@@ -8,7 +8,6 @@ import pytest
 from msgspec.structs import replace
 
 import orch
-from benchmarks.in_process import measure_in_process
 from orch.dtypes import DATA_TYPES
 from orch.plans.ir import Barrier, Block, Buffer, Counter, Nop, Pipeline, Post, Take, Transfer
 from orch.plans.layout import Layout
@@ -17,9 +16,10 @@ from orch.plans.lowering.program import Topology
 from orch.records import Settings
 from orch.runtime.cpu.executor import CpuExecutor
 from orch.runtime.transport import Alone
-from tests.notation import reread
-from tests.oracle import expected_outputs
-from tests.samples import FAMILIES, RUNS, sample
+from tests.support.in_process import measure_in_process
+from tests.support.notation import reread
+from tests.support.oracle import expected_outputs
+from tests.support.samples import FAMILIES, RUNS, sample
 
 SCHEDULES, LAUNCHES, EDITS_PER_PLAN = 12, 2, 40
 UNIT_BYTES = 256

@@ -5,10 +5,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import orch
-from tests import stored
 from tests.conftest import browser_page, cli
-from tests.notation import reread
-from tests.samples import FAMILIES
+from tests.support import stored
+from tests.support.notation import reread
+from tests.support.samples import FAMILIES
 
 NAME = """=1+1 <script>document.title = "ran"</script> "><img src="http://127.0.0.1:9/x"> $\\frac$ {{ 7*7 }} 漢"""
 

@@ -13,7 +13,7 @@ import pytest
 import orch
 from orch.tracing import events
 from tests.conftest import cli, cli_json, ray_cluster
-from tests.samples import DEADLOCK, FAMILIES
+from tests.support.samples import DEADLOCK, FAMILIES
 
 QUICK = {"backend": "cpu", "iters": 1, "warmup": 1}
 FLAGS = ("--backend", "cpu", "--iters", 1, "--size", "4K")

@@ -8,7 +8,7 @@ from orch.db.creation import NewRun, create_started
 from orch.db.database import Database
 from orch.db.recording import RunWriter, result_row
 from orch.records import AgentInfo, Gpu, Settings
-from tests.samples import FAMILIES
+from tests.support.samples import FAMILIES
 
 
 def agents_on(host="node0", model="NVIDIA H100", driver="580.1"):

@@ -2,8 +2,8 @@ import pytest
 
 import orch
 from tests.conftest import cli, cli_json
-from tests.notation import GOODBYE, HELLO, plan_of
-from tests.samples import DEADLOCK, EXAMPLES, FAMILIES, MANIFEST, WRONG_FROM_8K, each, needs_corpus, sample
+from tests.support.notation import GOODBYE, HELLO, plan_of
+from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES, MANIFEST, WRONG_FROM_8K, each, needs_corpus, sample
 
 FINDINGS = EXAMPLES / "findings"
 ERRORS = ("deadlock", "race", "wrong-result", "out-of-range")

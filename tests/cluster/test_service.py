@@ -14,13 +14,13 @@ import pytest
 from msgspec.structs import replace
 
 import orch
-from benchmarks import servers
 from benchmarks.queue import PLAN, QUICK, crowd, gate
-from benchmarks.servers import eventually, named, service_family
 from orch.orchestrator.cluster.private_ray import environment
 from tests.conftest import browser_page, cli, cli_json, command, new_database
-from tests.notation import reread
-from tests.samples import DEADLOCK, EXAMPLES, FAMILIES, LARGE
+from tests.support import servers
+from tests.support.notation import reread
+from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES, LARGE
+from tests.support.servers import eventually, named, service_family
 
 WRONG = EXAMPLES / "findings" / "wrong-result.json"
 THREE_SIZES = (*QUICK, "--size", "2K", "--size", "4K")

@@ -16,7 +16,7 @@ from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
-from tests.samples import DTYPES, EXAMPLES, FAMILIES, RUNS, each, sample
+from tests.support.samples import DTYPES, EXAMPLES, FAMILIES, RUNS, each, sample
 
 HALF = Variant(DATA_TYPES["float16"], "ll16", 1024)
 

@@ -6,7 +6,6 @@ import numpy as np
 from msgspec.structs import replace
 
 import orch
-from benchmarks.in_process import on_threads
 from orch.agents.agent import Agent
 from orch.agents.trace_assembly import assemble
 from orch.plans.checker.verdict import examine
@@ -15,7 +14,8 @@ from orch.plans.layout import Layout, unrolled
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Settings
-from tests.notation import parse_ops, reread
+from tests.support.in_process import on_threads
+from tests.support.notation import parse_ops, reread
 
 
 def agent_traces(plan, size, backend, topology=None, **options):

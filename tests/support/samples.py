@@ -9,7 +9,7 @@ import pytest
 
 import orch
 from orch.plans.algorithms import ALGORITHMS
-from tests.notation import GOODBYE, HELLO, plan_of
+from tests.support.notation import GOODBYE, HELLO, plan_of
 
 CORPUS = Path(os.environ.get("ORCH_PLAN_CORPUS", "ORCH_PLAN_CORPUS is not set"))
 LARGE = bool(os.environ.get("ORCH_TEST_LARGE"))  # adds what would take CI past its time

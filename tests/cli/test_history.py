@@ -14,11 +14,11 @@ from orch.db import tables
 from orch.db.database import Database
 from orch.db.readonly import VIEWS, run_query
 from orch.db.traces import trace_row
-from tests import stored
 from tests.conftest import cli, cli_json
-from tests.notation import reread
-from tests.samples import DEADLOCK, FAMILIES
-from tests.tracing import trace_of
+from tests.support import stored
+from tests.support.notation import reread
+from tests.support.samples import DEADLOCK, FAMILIES
+from tests.support.tracing import trace_of
 
 pytestmark = pytest.mark.usefixtures("either_database")
 

@@ -13,8 +13,8 @@ import orch
 from orch.plans.formats import limits
 from orch.plans.formats.loader import parse_plan
 from tests.conftest import cli
-from tests.oracle import assert_right, random_inputs
-from tests.samples import FAMILIES, MANIFEST, each, sample
+from tests.support.oracle import assert_right, random_inputs
+from tests.support.samples import FAMILIES, MANIFEST, each, sample
 
 PUT = FAMILIES["put"]
 PUT_OP = ("gpus", 1, "threadblocks", 0, "ops", 3)

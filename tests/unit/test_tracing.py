@@ -18,8 +18,8 @@ from orch.plans.lowering import stamping
 from orch.plans.lowering.program import Topology
 from orch.records import Telemetry
 from tests.conftest import cli, cli_json
-from tests.samples import DEADLOCK, FAMILIES, LARGE
-from tests.tracing import agent_traces, assert_causal, assert_one_span_for_each_op, delayed, trace_of
+from tests.support.samples import DEADLOCK, FAMILIES, LARGE
+from tests.support.tracing import agent_traces, assert_causal, assert_one_span_for_each_op, delayed, trace_of
 
 TWO_NODES = Topology((0, 0, 1, 1), (0, 1))
 

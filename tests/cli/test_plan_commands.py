@@ -5,11 +5,22 @@ import pytest
 from msgspec.structs import replace
 
 import orch
-from benchmarks.in_process import measure_in_process
 from orch.records import Settings
 from tests.conftest import cli, cli_json
-from tests.notation import reread
-from tests.samples import BUILT_INS, CORPUS, DEADLOCK, EXAMPLES, FAMILIES, MANIFEST, RUNS, each, needs_corpus, sample
+from tests.support.in_process import measure_in_process
+from tests.support.notation import reread
+from tests.support.samples import (
+    BUILT_INS,
+    CORPUS,
+    DEADLOCK,
+    EXAMPLES,
+    FAMILIES,
+    MANIFEST,
+    RUNS,
+    each,
+    needs_corpus,
+    sample,
+)
 
 
 def test_the_examples_are_what_plan_new_writes(tmp_path):

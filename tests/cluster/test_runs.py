@@ -10,8 +10,8 @@ import orch
 from orch.library.dispatching import current
 from orch.records import Geometry
 from tests.conftest import cli, cli_json, ray_cluster
-from tests.notation import reread
-from tests.samples import CORPUS, DEADLOCK, FAMILIES, WRONG_FROM_8K, needs_corpus
+from tests.support.notation import reread
+from tests.support.samples import CORPUS, DEADLOCK, FAMILIES, WRONG_FROM_8K, needs_corpus
 
 QUICK = ("--backend", "cpu", "--iters", 1, "--warmup", 0)
 

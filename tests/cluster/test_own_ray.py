@@ -12,7 +12,7 @@ import pytest
 
 import orch
 from tests.conftest import cli, cli_json, command
-from tests.samples import DEADLOCK, EXAMPLES, FAMILIES
+from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -4,16 +4,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import orch
-from benchmarks.in_process import measure_in_process
 from orch.agents.agent import Agent
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.records import Geometry, Settings
 from orch.runtime.transport import Alone
-from tests.notation import GOODBYE, HELLO, plan_of
-from tests.oracle import assert_right, random_inputs
-from tests.samples import (
+from tests.support.in_process import measure_in_process
+from tests.support.notation import GOODBYE, HELLO, plan_of
+from tests.support.oracle import assert_right, random_inputs
+from tests.support.samples import (
     BUILT_INS,
     DEADLOCK,
     DTYPES,
