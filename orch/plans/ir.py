@@ -1,7 +1,4 @@
-"""The immutable form of a plan. Every table lookup of the file formats is already resolved.
-
-A plan's digest is a hash of these fields, and stored tunings are found by it. Changing them needs a migration.
-"""
+"""The immutable form of a plan. Every table lookup of the file formats is already resolved."""
 
 from collections.abc import Iterable, Iterator
 from enum import StrEnum

@@ -137,8 +137,8 @@ def _explain(walk: Walk, kind: str, need: Need) -> str:
     def line(action: Action, stores: bool) -> str:
         if not action.op:
             return f"  rank {action.rank} {'starts' if action is walk.starts[action.rank] else 'finishes'}"
-        action = "uses" if need.reason is Reason.PAIRING else "stores to" if stores else "reads"
-        return f"  {action.op.describe()} {action} it"
+        verb = "uses" if need.reason is Reason.PAIRING else "stores to" if stores else "reads"
+        return f"  {action.op.describe()} {verb} it"
 
     earlier, later = need.earlier[0], need.later
     subject = need.subject.describe() if isinstance(need.subject, Counter) else describe_cell(walk, need.subject)

@@ -1,13 +1,12 @@
 """From a file to a `Plan`."""
 
-import hashlib
 import os
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from orch.gc_pause import collector_paused
+from orch.plans.formats.digest import digest_of
 from orch.plans.formats.document import JsonObject, parse_document, read_file
 from orch.plans.formats.limits import MAX_OPS, MAX_RANKS
 from orch.plans.formats.v1 import read_v1
@@ -38,9 +37,7 @@ def parse_plan(data: bytes, origin: str) -> Plan:
     if "input_chunks" not in gpus[0] and "inputChunks" not in gpus[0]:
         raise gpus[0].error("it has neither 'input_chunks' (v2) nor 'inputChunks' (v1). Is this an MSCCL++ plan?")
     plan = (read_v2 if "input_chunks" in gpus[0] else read_v1)(root, gpus)
-    # The digest is of the meaning, so that spelling and extra keys do not part a plan from its stored results.
-    digest = hashlib.sha256(msgspec.msgpack.encode(plan)).hexdigest()
-    return replace(plan, origin=origin, source=data, digest=digest)
+    return replace(plan, origin=origin, source=data, digest=digest_of(plan))
 
 
 def _count_ops(gpus: list[Any]) -> int:
