@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import orch
 from orch.plans.lowering.program import Topology
-from orch.records import Settings
+from orch.settings import Settings
 from orch.sizes import parse_size
 from tests.support.in_process import KEEP_STREAMS_CONCURRENT, measure_in_process
 

@@ -5,31 +5,14 @@ python -m benchmarks.cancel
 
 import os
 import time
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import psutil
 import pynvml
 
 import orch
-from orch import processes
-from tests.support.servers import eventually, named, orch_output, service, service_family
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-def cancel_hung_kernel() -> tuple[float, psutil.Process]:
-    """Returns when the command began, and the agent that hung, once that has gone."""
-    run = orch.submit(EXAMPLES / "findings" / "deadlock.json", sizes="1G", check=False, timeout=600, detach=True)
-    eventually(lambda: "measuring" in orch_output("logs", run.id))
-    (agent,) = named(service_family(), "ray::AgentActor")
-    pynvml.nvmlInit()
-    time.sleep(5)  # for the kernel to compile and start
-    eventually(lambda: pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByIndex(0)).gpu == 100)
-    started = time.monotonic()
-    orch_output("cancel", run.id)
-    eventually(lambda: not processes.still_runs(agent), 60)
-    return started, agent
+from tests.support.hung_kernel import cancel_hung_kernel
+from tests.support.samples import EXAMPLES
+from tests.support.servers import eventually, service
 
 
 def main() -> None:

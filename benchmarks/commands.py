@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from orch.runtime.nvml import visible_gpu_count
-from tests.support.servers import ORCH, orch_output
+from tests.support.commands import cli_process, command
 
 PLAN = Path(__file__).parents[1] / "examples" / "allreduce_direct_n16.json"
 MIB = 1 << 20
@@ -21,7 +21,7 @@ MIB = 1 << 20
 
 def timed(*arguments: str) -> tuple[float, str]:
     started = time.perf_counter()
-    output = orch_output(*arguments)
+    output = cli_process(*arguments).stdout
     return time.perf_counter() - started, output
 
 
@@ -31,7 +31,7 @@ def peak_gpu_bytes(*arguments: str) -> int:
     pynvml.nvmlInit()
     gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
     peak = idle = pynvml.nvmlDeviceGetMemoryInfo(gpu).used
-    with subprocess.Popen([*ORCH, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             peak = max(peak, pynvml.nvmlDeviceGetMemoryInfo(gpu).used)
             time.sleep(0.005)
@@ -72,8 +72,8 @@ def main() -> None:
             return
         seconds, run = timed("submit", str(PLAN), "--gpus", "16", "--size", "1M", "--json")
         print(f"orch submit, 16 ranks at 1M, back end {json.loads(run)['backend']}, with Ray's start: {seconds:.1f} s")
-        for command in ("--help", "runs"):
-            print(f"orch {command}: {statistics.median(timed(command)[0] for _ in range(5)):.2f} s, median of 5")
+        for name in ("--help", "runs"):
+            print(f"orch {name}: {statistics.median(timed(name)[0] for _ in range(5)):.2f} s, median of 5")
         if visible_gpu_count():
             memory()
 

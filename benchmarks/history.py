@@ -19,13 +19,15 @@ import sqlalchemy as sa
 
 import orch
 from orch.db import tables
-from orch.db.creation import Imported, NewRun, Subject, create_imported
+from orch.db.creation import Imported, NewRun, create_imported
 from orch.db.database import Database
-from orch.db.recording import result_row
-from orch.db.trials import store_plans
-from orch.records import AgentInfo, Gpu, Settings
+from orch.db.rows import store_plan, store_results
+from orch.db.values import Sampled, Subject
+from orch.records import AgentInfo, Gpu
+from orch.settings import Settings
 from orch.tuning.candidates import built_ins
-from tests.support.servers import ORCH, postgres_server
+from tests.support.commands import command as orch_command
+from tests.support.servers import postgres_server
 
 RUNS, SIZES, AGENTS, PLANS = 100_000, 20, 8, 200
 COMMANDS = (
@@ -59,9 +61,9 @@ def _store_models(database: Database, chance: random.Random) -> None:
             result = orch.Result(
                 size_bytes=512 << position, dtype="float16", inplace=True, agent_times_us=(50,) * AGENTS, **figures
             )
-            rows.append(result_row(position, result, samples) | {"run_id": run_id})
+            rows.append(Sampled(position, result, samples))
         with database.transaction() as connection:
-            connection.execute(tables.results.insert(), rows)
+            store_results(database, connection, run_id, rows, [])
 
 
 def _copy_models(database: Database) -> None:
@@ -82,7 +84,9 @@ def _store_trials(database: Database, chance: random.Random) -> None:
     rows = []
     for ranks in (2, 4, 8, 16):
         plans = built_ins("allreduce", ranks, 1)
-        store_plans(database, plans.values())
+        with database.transaction() as connection:
+            for plan in plans.values():
+                store_plan(database, connection, plan)
         space = product(("A100", "H100", "H200", "B200"), plans.items(), (256, 1024), range(8), range(SIZES))
         for model, (label, plan), threads, split, size in space:
             trial = orch.Trial(
@@ -105,7 +109,7 @@ def measure(command: str) -> str:
     times, peak = [], 0
     for _ in range(7):
         started = time.perf_counter()
-        process = subprocess.Popen([*ORCH, *command.split()], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(orch_command(*command.split()), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
         times.append(time.perf_counter() - started)
         process.returncode, peak = status, max(peak, usage.ru_maxrss * 1024)

@@ -19,14 +19,14 @@ import orch
 from orch.agents.agent import Agent
 from orch.db.creation import Imported, NewRun, create_imported
 from orch.db.database import Database
-from orch.db.traces import trace_row
+from orch.db.traces import pack_trace
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
-from orch.records import Geometry, Settings
 from orch.runtime.nvml import visible_gpu_count
 from orch.runtime.transport import Alone
+from orch.settings import Geometry, Settings
 from orch.tracing import events
 from orch.tracing.spans import SPAN, Trace
 
@@ -78,7 +78,7 @@ def export_cost() -> None:
         db = Path(folder, "orch.db")
         trace = Trace(1, spans, np.stack([waits - 127, waits], axis=1), 0)
         new = NewRun(orch.new_plan("allreduce", 16), Settings(trace=True))
-        create_imported(Database(db), new, Imported("cuda", "made up", [], traces=[trace_row(trace, [])]))
+        create_imported(Database(db), new, Imported("cuda", "made up", [], traces=[pack_trace(trace, [])]))
         started = time.perf_counter()
         subprocess.run(
             [sys.executable, "-m", "orch", "trace", "1", "-q", "--db", db, "-o", f"{folder}/t.json"], check=True

@@ -45,12 +45,20 @@ class OutOfMemoryError(ResourceError):
     """A size does not fit. Nothing was allocated."""
 
 
+class OutputError(OrchError):
+    """A command's results cannot be written."""
+
+
 class DatabaseError(OrchError):
     """The database cannot be opened, read or written."""
 
 
 class OutageError(DatabaseError):
     """The database's server cannot be reached for now."""
+
+
+class DamagedError(DatabaseError):
+    """A stored value cannot be decoded. Everything else in the database may be fine."""
 
 
 class SupersededError(Exception):

@@ -1,7 +1,9 @@
 """Reading and writing users' files."""
 
 import os
+import stat
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -33,6 +35,8 @@ def write_file(path: str | os.PathLike[str], content: bytes | Iterable[bytes]) -
         target = target.resolve()
         with TemporaryDirectory(dir=target.parent) as folder:
             _write(partial := Path(folder, "partial"), pieces)
+            if target.exists():
+                _copy_access(target, partial)
             partial.replace(target)
     except OSError as error:
         raise UsageError(f"{path}: cannot write the file: {error.strerror}. Choose another place.") from None
@@ -41,3 +45,11 @@ def write_file(path: str | os.PathLike[str], content: bytes | Iterable[bytes]) -
 def _write(path: Path, pieces: Iterable[bytes]) -> None:
     with path.open("wb") as file:
         file.writelines(pieces)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    status = old.stat()
+    with suppress(PermissionError):  # only root may give a file away, and only a member to a group
+        os.chown(new, -1, status.st_gid)
+        os.chown(new, status.st_uid, -1)
+    new.chmod(stat.S_IMODE(status.st_mode))

@@ -8,7 +8,6 @@ METHODS = {
     "cuda": "median of the slowest rank, by CUDA events around graph replays",
     "cpu": "median of the slowest rank, by the host's clock",
 }
-CPU_SETTING = "the CPU back end"  # how the setting of a tuning without GPUs begins
 
 
 def counted(count: int, noun: str) -> str:
@@ -19,8 +18,8 @@ def figure(value: float | None) -> str | None:
     return None if value is None else f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
-def time_unit(setting: str) -> str:
-    return "CPU us" if setting.startswith(CPU_SETTING) else "us"
+def time_unit(backend: str | None) -> str:
+    return "CPU us" if backend == "cpu" else "us"
 
 
 def listed(versions: Mapping[str, str]) -> str:

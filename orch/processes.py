@@ -25,7 +25,7 @@ def identify(pid: int | None = None) -> str:
 
 
 def is_local(identity: str) -> bool:
-    return identity.split()[0] == _realm()
+    return identity.startswith(f"{_realm()} ")
 
 
 def find(identity: str) -> psutil.Process | None:
@@ -35,6 +35,24 @@ def find(identity: str) -> psutil.Process | None:
         if still_runs(process := psutil.Process(pid)) and identify(pid) == identity:
             return process
     return None
+
+
+def in_sessions(leaders: Sequence[str], born_before: float) -> list[psutil.Process]:
+    """What these leaders of sessions have left behind. `born_before` rules out a later session with the same id."""
+    pids = {leader: int(leader.split()[1]) for leader in leaders if is_local(leader)}
+    sessions = {pid for leader, pid in pids.items() if find(leader) or not _is_running(pid)}
+    members = []
+    for process in psutil.process_iter() if sessions else ():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(process.pid) in sessions and process.create_time() < born_before:
+                members.append(process)
+    return members
+
+
+def _is_running(pid: int) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return still_runs(psutil.Process(pid))
+    return False
 
 
 def still_runs(process: psutil.Process) -> bool:

@@ -1,63 +1,20 @@
 """The plain records that orch stores, prints as JSON and returns from its API."""
 
+import sys
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Struct, field, structs
+from msgspec import Meta, Struct, field
+
+from orch.kinds import KINDS, RunKind
+from orch.settings import Geometry, Settings
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Verdict = Literal["ok", "error", "unknown"]
-Kind = Literal["plan", "search", "import"]
+Seats = Sequence[tuple[str, int]]  # for each agent, its node's id and how many ranks it hosts
 UNFINISHED = ("queued", "running")
 _SILENCE_SECONDS = 20  # after which a dispatcher is reported as missing
-
-
-class Geometry(Struct, frozen=True):
-    """How a plan's blocks are laid on a GPU."""
-
-    threads: int | None = None  # None: the plan's own
-    split: int = 1
-    packet: str = "ll16"
-
-
-class Settings(Struct, frozen=True, kw_only=True):
-    """What a run was asked to do. `rerun` repeats it."""
-
-    sizes: tuple[int, ...] = ()  # none: a short sweep that suits the plan and the back end
-    dtype: str = "float16"
-    iters: int | None = None
-    warmup: int | None = None
-    backend: str = "auto"
-    share: bool = False
-    exclusive: bool = False
-    nodes: int | None = None
-    on: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    baseline: str | None = None
-    packet: str = "ll16"
-    threads: int | None = None
-    split: int = 1
-    tuned: bool = False
-    trace: bool = False
-    nvtx: bool = False
-    nsys: str | None = None
-    callbacks: tuple[str, ...] = ()
-    check: bool = True
-    timeout: float | None = None
-    min_busbw: float | None = None
-    priority: int = 0
-    retries: int = 0
-
-    @property
-    def geometry(self) -> Geometry:
-        return Geometry(self.threads, self.split, self.packet)
-
-    def with_geometry(self, geometry: Geometry) -> "Settings":
-        return structs.replace(self, **structs.asdict(geometry))
-
-    def on_backend(self, backend: str | None) -> "Settings":
-        """A retry keeps the back end of the first attempt, even if that was chosen automatically."""
-        return structs.replace(self, backend=backend) if backend else self
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -151,6 +108,11 @@ class Skipped(Struct, frozen=True):
     reason: str
 
 
+class AttemptKey(NamedTuple):
+    run_id: int
+    number: int
+
+
 class Attempt(Struct, frozen=True, kw_only=True):
     number: int
     started_at: datetime
@@ -182,9 +144,17 @@ class Run(Struct, frozen=True, kw_only=True):
     settings: Settings
     created_at: datetime
     finished_at: datetime | None
-    kind: Kind = "plan"
+    kind: str = "plan"
     method: str | None = None  # how its times were taken
     attempts: list[Attempt] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise ValueError(f"{self.kind!r} is not a kind of run that this orch knows")
+
+    @property
+    def traits(self) -> RunKind:
+        return KINDS[self.kind]
 
     @property
     def peak_busbw_gbps(self) -> float | None:
@@ -199,8 +169,8 @@ class Trial(Struct, frozen=True, kw_only=True):
     """One candidate at one size. Only an `ok` one has a time, and the others have a reason."""
 
     candidate: str
-    size_bytes: int
-    time_us: float | None = None
+    size_bytes: Annotated[int, Meta(gt=0)]
+    time_us: Annotated[float, Meta(gt=0, le=sys.float_info.max)] | None = None  # a NaN would win every ranking
     status: Literal["ok", "wrong", "unsupported", "failed"]
     best_so_far: bool = False
     reason: str | None = None
@@ -237,6 +207,9 @@ class Service(Struct, frozen=True):
     metrics: str
     nodes: list[Node]
     silent_s: float = 0  # since its last heartbeat
+    restarts: int = 0  # of the dispatcher or orch's own Ray, since `up`
+    last_restart: str | None = None  # its time and cause
+    trouble: str | None = None  # what keeps the dispatcher from part of its work right now
 
     @property
     def is_silent(self) -> bool:

@@ -1,10 +1,5 @@
 import functools
-import json
 import os
-import shutil
-import subprocess
-import sys
-from contextlib import contextmanager
 from importlib.util import find_spec
 
 import pytest
@@ -12,7 +7,8 @@ from hypothesis import HealthCheck, settings
 
 from orch.runtime.nvml import visible_gpu_count
 from tests.support.in_process import KEEP_STREAMS_CONCURRENT
-from tests.support.servers import postgres_programs, postgres_server, ray_nodes
+from tests.support.programs import require
+from tests.support.servers import new_database, postgres_programs, postgres_server
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -52,12 +48,6 @@ def database(tmp_path, monkeypatch):
     return tmp_path / "orch.db"
 
 
-def require(found, what):
-    """CI installs everything, so there a missing program is a failure."""
-    if not found:
-        (pytest.fail if os.environ.get("ORCH_TEST_EVERYTHING") else pytest.skip)(f"needs {what}")
-
-
 @pytest.fixture(scope="session")
 def postgres():
     require(postgres_programs() and find_spec("psycopg"), "a PostgreSQL server's programs, such as pg_ctl, and psycopg")
@@ -65,26 +55,10 @@ def postgres():
         yield server
 
 
-def new_database(kind, request, folder):
-    return request.getfixturevalue("postgres").new_database() if kind == "postgres" else f"sqlite:///{folder}/orch.db"
-
-
 @pytest.fixture(params=["sqlite", "postgres"])
 def either_database(request, database, tmp_path, monkeypatch):
     monkeypatch.setenv("ORCH_DB_URL", url := new_database(request.param, request, tmp_path))
     return url
-
-
-@contextmanager
-def browser_page():
-    """Headless Chromium, which can resolve no name, and so reaches nothing beyond loopback."""
-    require(find_spec("playwright") and (program := shutil.which("chromium")), "chromium on the PATH, and playwright")
-    from playwright.sync_api import sync_playwright
-
-    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=[*flags, "--no-proxy-server"])
-        yield browser.new_page(viewport={"width": 1500, "height": 700})
 
 
 @pytest.fixture
@@ -95,31 +69,3 @@ def saved(tmp_path):
         return path
 
     return save
-
-
-def command(*arguments):
-    return [sys.executable, "-m", "orch", *map(str, arguments)]
-
-
-def cli(*arguments, status=0, **environment):
-    done = subprocess.run(command(*arguments), capture_output=True, text=True, env=os.environ | environment)
-    assert "Traceback" not in done.stderr, done.stderr
-    assert done.returncode == status, done.stdout + done.stderr
-    return done
-
-
-def cli_json(*arguments, **options):
-    return [json.loads(line) for line in cli(*arguments, "--json", **options).stdout.splitlines()]
-
-
-@contextmanager
-def ray_cluster(*nodes):
-    with ray_nodes() as cluster:
-        for node in nodes:
-            cluster.add(node)
-        yield cluster.address
-
-
-def gpu_node(claims=1, device="0"):
-    """A node that takes one GPU for several."""
-    return {"num_gpus": claims, "env": {"CUDA_VISIBLE_DEVICES": ",".join([device] * claims)}}

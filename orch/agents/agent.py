@@ -1,7 +1,6 @@
 """One member of a group: it hosts some ranks on one GPU, or on a node's processor."""
 
 import socket
-import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,12 +8,13 @@ from orch.agents.cpu_backend import CpuBackend
 from orch.agents.measure import Measurement, measure
 from orch.agents.observers import Observers
 from orch.agents.stamp_reading import read_stamps, typical
+from orch.agents.telemetry import Sampler
 from orch.plans.layout import Layout
 from orch.plans.lowering.program import Program
-from orch.records import AgentInfo, Geometry, Settings, Telemetry
-from orch.runtime import nvml
+from orch.records import AgentInfo, Telemetry
 from orch.runtime.installation import installed_versions, require_cupy
 from orch.runtime.transport import Transport
+from orch.settings import Geometry, Settings
 from orch.sizes import format_size
 from orch.tracing import events
 
@@ -29,7 +29,7 @@ class Agent:
         """`with_nccl` also times NCCL's own collective. It needs CUDA, and one rank on each agent."""
         self._transport, self._node, self._with_nccl = transport, node, with_nccl
         self._observers: Observers | None = None
-        self._sampler: nvml.Sampler | None = None
+        self._sampler: Sampler | None = None
         self._programs: dict[str, Program] = {}
         self.backend: CpuBackend | CudaBackend
         if backend == "cpu":
@@ -52,7 +52,7 @@ class Agent:
 
     def begin_run(self, run_id: int, first_ranks: Sequence[int], settings: Settings, keep_events: bool) -> None:
         self._observers = Observers(run_id, first_ranks[self._transport.index], settings, keep_events)
-        self._sampler = nvml.Sampler(self.backend.gpu.uuid) if self.backend.gpu else None
+        self._sampler = Sampler(self.backend.gpu.uuid) if self.backend.gpu else None
 
     def end_run(self, error: str | None) -> Telemetry | None:
         if self._observers:
@@ -62,9 +62,6 @@ class Agent:
     def take_events(self) -> list[events.Event]:
         """Those since the last call, if they are being kept for the driver."""
         return self._observers.take() if self._observers else []
-
-    def clock(self) -> int:
-        return time.time_ns()
 
     def load(self, program: Program) -> None:
         """Later calls name it by its plan's digest."""

@@ -20,9 +20,10 @@ from orch.plans.ir import Buffer
 from orch.plans.layout import Layout
 from orch.plans.lowering.program import Program
 from orch.plans.lowering.stamping import stamps_per_block
-from orch.records import Geometry, Gpu
+from orch.records import Gpu
 from orch.runtime.cpu.executor import CpuExecutor, Recorder, buffer_chunks
 from orch.runtime.transport import Transport, agreed
+from orch.settings import Geometry
 from orch.sizes import describe_bytes
 from orch.tracing import events
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 
 from orch.errors import UsageError
-from orch.records import Settings
+from orch.settings import Settings
 from orch.tracing import events
 from orch.tracing.nvtx import RangeMarker
 

@@ -12,18 +12,9 @@ from numpy.typing import NDArray
 from orch.dtypes import DataType
 from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
+from orch.runtime.cpu.arithmetic import REDUCTIONS, numpy_type
 
-REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 POISON = 0xFF  # as bytes, a NaN in every floating-point type
-
-
-def numpy_type(dtype: DataType) -> np.dtype[Any]:
-    if dtype.name != "bfloat16":
-        return np.dtype(dtype.name)
-    import ml_dtypes  # takes over a second, in the driver and again in each agent
-
-    brain_float: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return brain_float
 
 
 def _mix(x: NDArray[Any]) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Writes traces as Chrome trace JSON, which Perfetto opens: a process for each rank, and a track for each block."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -64,6 +65,7 @@ def _pieces(traces: Iterable[tuple[Trace, list[HostSpan]]]) -> Iterator[Sequence
         places, place_of_span = tracks_of(trace.spans)
         numbers = [tracks.setdefault(place, len(tracks) + 1) for place in places.tolist()]
         track_of_span = np.array(numbers, np.int64)[place_of_span]
+        trace = _with_room_for_arrows(trace, place_of_span)
         sliced |= is_sliced(trace.spans)
         yield [_host_span(each, origin) for each in host_spans]
         for first in range(0, len(trace.spans), _PIECE):
@@ -80,6 +82,24 @@ def _pieces(traces: Iterable[tuple[Trace, list[HostSpan]]]) -> Iterator[Sequence
         _label("thread_name", rank, track, track_name(block, part, sliced))
         for (rank, block, part), track in tracks.items()
     ]
+
+
+def _with_room_for_arrows(trace: Trace, track_of_span: NDArray[np.int64]) -> Trace:
+    """A viewer binds an arrow to the span around each end, so a span with an arrow needs an inside of its own.
+
+    One that is too short is lengthened by a nanosecond or two, and pushes its successors along.
+    """
+    spans = trace.spans.copy()
+    least = np.zeros(len(spans), np.int64)
+    least[trace.links] = 2
+    working = np.flatnonzero(spans["name"] != b"pipeline")  # which NPKit puts around its ops
+    ordered = working[np.lexsort((spans["start"][working], track_of_span[working]))]
+    for members in np.split(ordered, np.flatnonzero(np.diff(track_of_span[ordered])) + 1):
+        starts, needed = spans["start"][members], least[members].cumsum()
+        ends = np.maximum.accumulate(np.maximum(spans["end"][members], starts + least[members]) - needed) + needed
+        spans["end"][members] = ends
+        spans["start"][members[1:]] = np.maximum(starts[1:], ends[:-1])
+    return replace(trace, spans=spans)
 
 
 def _label(kind: str, rank: int, track: int, name: str) -> dict[str, Any]:
@@ -115,11 +135,10 @@ def _arrows(
     trace: Trace, piece: slice, track_of_span: NDArray[np.int64], origin: int, first_id: int
 ) -> list[_ArrowEnd]:
     spans, (senders, receivers) = trace.spans, trace.links[piece].T
-    # An arrow is bound to the spans around its ends, so it ends just inside the wait.
-    arrivals = np.maximum(spans["end"][receivers] - 1, spans["start"][receivers])
+    departures, arrivals = spans["start"][senders] + 1, spans["end"][receivers] - 1
     return [
         _ArrowEnd(phase, number, *place)
-        for phase, ends, times in (("s", senders, spans["start"][senders]), ("f", receivers, arrivals))
+        for phase, ends, times in (("s", senders, departures), ("f", receivers, arrivals))
         for columns in [(spans["rank"][ends], track_of_span[ends], (times - origin) / 1000)]
         for number, place in enumerate(zip(*(column.tolist() for column in columns), strict=True), first_id)
     ]

@@ -1,13 +1,10 @@
 """What differs between two runs, other than their results."""
 
-import msgspec
 from msgspec import Struct
 
 from orch.phrases import counted
 from orch.records import Run
-
-# These change neither what is timed nor how, or show in the placement and the results.
-_IMMATERIAL = {"sizes", "dtype", "priority", "retries", "timeout", "min_busbw", "backend", "on", "exclude", "nodes"}
+from orch.settings import OPTIONS
 
 
 class Difference(Struct, frozen=True):
@@ -30,14 +27,21 @@ def _essentials(run: Run) -> dict[str, str | None]:
 
 
 def _circumstances(run: Run) -> dict[str, str | None]:
-    facts = {"plan": f"{run.plan} ({run.plan_digest[:8]})", "hosts": " ".join(sorted({a.host for a in run.agents}))}
+    facts: dict[str, str | None] = {
+        "plan": f"{run.plan} ({run.plan_digest[:8]})",
+        "hosts": " ".join(sorted({a.host for a in run.agents})),
+    }
     seen: dict[str, set[str]] = {}
     for agent in run.agents:
         for name, value in (agent.software | agent.nccl_settings).items():
             seen.setdefault(name, set()).add(value)
-    facts |= {name: ", ".join(sorted(values)) for name, values in seen.items()}
-    settings = msgspec.structs.asdict(run.settings).items() if run.kind != "import" else ()
-    return facts | {f"setting {name}": _text(value) for name, value in settings if name not in _IMMATERIAL}
+    return facts | {name: ", ".join(sorted(values)) for name, values in seen.items()}
+
+
+def _settings(run: Run) -> dict[str, str | None]:
+    return {
+        f"setting {name}": _text(getattr(run.settings, name)) for name, option in OPTIONS.items() if option.compared
+    }
 
 
 def _text(value: object) -> str | None:
@@ -46,13 +50,14 @@ def _text(value: object) -> str | None:
 
 def differences(base: Run, run: Run) -> list[Difference]:
     found = []
-    for describe in (_essentials, _circumstances):
+    # An import has no settings to differ in.
+    alike = base.traits is run.traits and not run.traits.is_imported
+    for describe in (_essentials, _circumstances, *[_settings] * alike):
         before, after = describe(base), describe(run)
         found += [
             Difference(what, before.get(what), after.get(what), describe is _essentials)
             for what in before | after
-            # An import has no settings to differ in.
-            if before.get(what) != after.get(what) and (not what.startswith("setting") or base.kind == run.kind)
+            if before.get(what) != after.get(what)
         ]
     return found
 

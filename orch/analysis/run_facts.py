@@ -26,7 +26,9 @@ def result_table(run: Run) -> tuple[list[str], list[list[object]]]:
         "#wrong": lambda result: result.wrong,
     }
     optional: dict[str, Callable[[Result], object]] = {
-        "candidate": lambda result: result.candidate if run.kind != "plan" else None,
+        "candidate": lambda result: (
+            None if run.settings.tuned else result.candidate
+        ),  # the notes say what --tuned chose
         "crossed (B)": lambda result: result.crossing_bytes,
         "NCCL (us)": lambda result: figure(result.nccl_time_us),
         "speed-up": lambda result: result.speedup and f"{result.speedup:.2f}x",
@@ -36,8 +38,8 @@ def result_table(run: Run) -> tuple[list[str], list[list[object]]]:
 
 
 def facts_of(run: Run) -> Iterator[tuple[str, str]]:
-    if run.kind != "search":
-        yield "Plan file" if run.kind == "plan" else "Source", run.plan_path
+    if label := run.traits.origin_label:
+        yield label, run.plan_path
     yield "Created", f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
     if run.results and run.method:
         yield "Method", run.method + _sampling(run)
@@ -55,7 +57,7 @@ def facts_of(run: Run) -> Iterator[tuple[str, str]]:
         yield "GPU", ", ".join([gpu.uuid, *(text for text, value in readings.items() if value)])
     for attempt in run.attempts:
         yield f"Attempt {attempt.number}", _describe(attempt)
-    if run.kind == "plan":
+    if run.traits.is_one_plan:
         yield "Checker", run.verdict or "skipped"
 
 

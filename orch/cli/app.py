@@ -17,6 +17,26 @@ def main() -> None:
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    from orch.cli.registry import build_app
+    sys.exit(run(sys.argv[1:]))
 
-    build_app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="orch")
+
+def run(arguments: list[str]) -> int:
+    from orch.cli.common import Globals, guarded, options
+    from orch.cli.output import writing_results
+    from orch.cli.registry import build_app
+    from orch.ray_folders import clear_abandoned_folders
+
+    def invoke() -> int:
+        clear_abandoned_folders()
+        try:
+            build_app(arguments[0] if arguments else "")(arguments, prog_name="orch")
+        except SystemExit as stop:
+            return int(stop.code or 0)
+        except OSError:
+            with writing_results():  # help is printed by Click
+                sys.stdout.flush()
+            raise
+        return 0
+
+    vars(options).update(vars(Globals()))
+    return guarded(invoke)

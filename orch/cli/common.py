@@ -5,9 +5,9 @@ import inspect
 import logging
 import signal
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
@@ -46,35 +46,46 @@ class _NoticeHandler(logging.Handler):
         notice(self.format(record), multiline=True)
 
 
-def with_globals(function: Callable[..., int | None]) -> Callable[..., None]:
-    """Adds the global options to a command, and turns its result or error into the exit status.
+class OptionGroup(NamedTuple):
+    """In a parameter's annotation: the options that the parameter stands for, and what makes its value of them."""
 
-    A parameter whose type is a dataclass stands for that class's fields, so that commands can share options.
-    """
+    parameters: Sequence[inspect.Parameter]
+    build: Callable[..., object]
+
+    @classmethod
+    def of(cls, build: Callable[..., object]) -> "OptionGroup":
+        return cls(list(inspect.signature(build).parameters.values()), build)
+
+
+def with_globals(function: Callable[..., int | None]) -> Callable[..., None]:
+    """Adds the global options to a command, and turns its result or error into the exit status."""
     own = inspect.signature(function).parameters.values()
-    groups: dict[str, Any] = {
-        parameter.name: parameter.annotation for parameter in own if is_dataclass(parameter.annotation)
+    groups = {
+        parameter.name: mark
+        for parameter in own
+        for mark in getattr(parameter.annotation, "__metadata__", ())
+        if isinstance(mark, OptionGroup)
     }
+
+    def call(arguments: dict[str, Any]) -> int | None:
+        for name, group in groups.items():
+            arguments[name] = group.build(**{member.name: arguments.pop(member.name) for member in group.parameters})
+        return function(**arguments)
 
     @functools.wraps(function)
     def command(**arguments: Any) -> None:
         for name in vars(Globals()):
             if value := arguments.pop(name):
                 setattr(options, name, value)
-        for name, group in groups.items():
-            arguments[name] = group(**{field.name: arguments.pop(field.name) for field in fields(group)})
         logger = logging.getLogger("orch")
         logger.handlers, logger.propagate = [_NoticeHandler()], False
         levels = (logging.WARNING, logging.INFO, logging.DEBUG)
         logger.setLevel(logging.ERROR if options.quiet else levels[min(options.verbose, 2)])
-        if status := guarded(lambda: function(**arguments)):
+        if status := guarded(lambda: call(arguments)):
             raise typer.Exit(status)
 
-    def members(group: type) -> Iterable[inspect.Parameter]:
-        return inspect.signature(group).parameters.values()
-
-    flat = [member for each in own for member in (members(groups[each.name]) if each.name in groups else [each])]
-    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*flat, *members(Globals))]
+    flat = [member for each in own for member in (groups[each.name].parameters if each.name in groups else [each])]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*flat, *OptionGroup.of(Globals).parameters)]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command

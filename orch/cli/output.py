@@ -1,33 +1,61 @@
 """Writing to the terminal. Users' text stays text."""
 
 import csv
+import io
 import json
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
 
 import msgspec
 
+from orch.errors import OutputError
 from orch.phrases import printable
+
+_WIDEST_PADDING = 1000  # one huge cell must not swell every other row
+
+
+@contextmanager
+def writing_results() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # the reader has seen enough, and Click ends the command quietly
+        raise
+    except OSError as error:
+        # What is still buffered would fail again at the exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise OutputError(f"Cannot write the output: {error.strerror}. Free space, or send it elsewhere.") from None
+
+
+def _print(line: str) -> None:
+    with writing_results():
+        print(line, flush=True)
 
 
 def say(line: str = "") -> None:
-    print(printable(line), flush=True)
+    _print(printable(line))
 
 
 def notice(text: str, *, multiline: bool = False) -> None:
     for line in text.split("\n") if multiline else [text]:
-        print(printable(line), file=sys.stderr, flush=True)
+        with suppress(OSError):  # there is nowhere left to complain, and the work should go on
+            print(printable(line), file=sys.stderr, flush=True)
 
 
 def print_json(record: object) -> None:
-    print(json.dumps(msgspec.to_builtins(record)), flush=True)
+    """A number that JSON lacks becomes null."""
+    try:
+        _print(json.dumps(msgspec.to_builtins(record), allow_nan=False))
+    except ValueError:
+        _print(json.dumps(json.loads(json.dumps(msgspec.to_builtins(record)), parse_constant=lambda _: None)))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, align: str = "") -> None:
     """`align` has > for each column that is aligned right. Nothing is wrapped or cut."""
     cells = [list(header), *([printable("-" if cell is None else str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*cells, strict=True)]
     for row in cells:
         sides = align.ljust(len(row), "<")
         say("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip())
@@ -40,5 +68,6 @@ def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
             return cell
         return f"'{printable(cell)}" if cell.lstrip().startswith(("=", "+", "-", "@")) else printable(cell)
 
-    csv.writer(sys.stdout, lineterminator="\n").writerows(map(as_text, row) for row in chain([header], rows) if row)
-    sys.stdout.flush()
+    for row in filter(None, chain([header], rows)):
+        csv.writer(line := io.StringIO(), lineterminator="").writerow(map(as_text, row))
+        _print(line.getvalue())

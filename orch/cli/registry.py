@@ -7,6 +7,7 @@ import typer
 
 import orch
 from orch.cli.common import with_globals
+from orch.cli.output import say
 
 # Each command's module, in which a function has its name.
 _COMMANDS = {
@@ -44,7 +45,7 @@ _STYLE: dict[str, Any] = {
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"orch {orch.__version__}")
+        say(f"orch {orch.__version__}")
         raise typer.Exit
 
 

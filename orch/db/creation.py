@@ -1,6 +1,5 @@
 """Creates runs: queued, started, refused or imported. Each is one transaction."""
 
-import zlib
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -9,23 +8,13 @@ import msgspec
 import sqlalchemy as sa
 
 from orch.db import tables
-from orch.db.attempts import AttemptKey, refuse_queued, start_attempt
 from orch.db.database import Database
-from orch.db.queue import Request
-from orch.db.recording import Row, insert_for_run, result_row, store_agents
+from orch.db.rows import insert_for_run, store_agents, store_plan, store_results
+from orch.db.transitions import finish_run, start_attempt
+from orch.db.values import JobRequest, PackedTrace, Sampled, Subject
 from orch.plans.ir import Plan
-from orch.records import AgentInfo, Kind, Report, Result, Settings
-
-
-class Subject(NamedTuple):
-    """What a run is of: a plan, or what stands for one in a search or an import."""
-
-    digest: str
-    name: str
-    collective: str
-    ranks: int
-    origin: str
-    source: bytes = b""
+from orch.records import AgentInfo, AttemptKey, Report, Result
+from orch.settings import Settings
 
 
 class NewRun(NamedTuple):
@@ -33,7 +22,7 @@ class NewRun(NamedTuple):
     settings: Settings
     tags: Sequence[str] = ()
     report: Report | None = None
-    kind: Kind = "plan"
+    kind: str = "plan"
 
 
 class Imported(NamedTuple):
@@ -46,12 +35,7 @@ class Imported(NamedTuple):
     error: str | None = None
     agents: Sequence[AgentInfo] = ()
     results: Sequence[Result] = ()
-    traces: Sequence[Row] = ()
-
-
-def store_plan(database: Database, connection: sa.Connection, plan: Subject | Plan) -> None:
-    values = {"digest": plan.digest, "name": plan.name, "collective": plan.collective, "ranks": plan.ranks}
-    connection.execute(database.insert_if_new(tables.plans).values(**values, source=zlib.compress(plan.source)))
+    traces: Sequence[PackedTrace] = ()
 
 
 def _insert(database: Database, connection: sa.Connection, new: NewRun, **values: Any) -> int:
@@ -73,14 +57,14 @@ def _insert(database: Database, connection: sa.Connection, new: NewRun, **values
     return run_id
 
 
-def create_queued(database: Database, new: NewRun, request: Request) -> int:
+def create_queued(database: Database, new: NewRun, request: JobRequest) -> int:
     with database.transaction() as connection:
         return _insert(database, connection, new, request=msgspec.to_builtins(request))
 
 
 def create_refused(database: Database, new: NewRun, error: str) -> int:
     with database.transaction() as connection:
-        refuse_queued(connection, run_id := _insert(database, connection, new), error)
+        finish_run(connection, run_id := _insert(database, connection, new), "queued", "failed", error)
     return run_id
 
 
@@ -112,7 +96,6 @@ def create_imported(database: Database, new: NewRun, imported: Imported) -> tupl
             **{name: getattr(imported, name) for name in ("backend", "fingerprint", "notes", "method", "error")},
         )
         store_agents(database, connection, run_id, imported.agents)
-        rows = [result_row(position, result) for position, result in enumerate(imported.results)]
-        insert_for_run(database, connection, tables.results, run_id, rows)
-        insert_for_run(database, connection, tables.traces, run_id, list(imported.traces))
+        results = [Sampled(position, result) for position, result in enumerate(imported.results)]
+        store_results(database, connection, run_id, results, imported.traces)
     return run_id, True

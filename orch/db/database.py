@@ -1,28 +1,43 @@
 """Opens a database, brings its schema up to date, and owns its transactions."""
 
 import logging
+import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
+from zipfile import BadZipFile
 
+import msgspec
 import sqlalchemy as sa
 
 from orch.db.location import Location, public_name, resolve
 from orch.db.tables import REVISION
-from orch.errors import DatabaseError, OutageError
+from orch.errors import DamagedError, DatabaseError, OutageError
 
 T = TypeVar("T")
 _logger = logging.getLogger(__name__)
 LARGEST_INTEGER = 2**31 - 1
 LEASE_SECONDS = 60  # a process that has been silent for this long counts as dead
 _BUSY_SECONDS = 60
+_SWITCH_MILLISECONDS = 200
 _OUTAGE_SECONDS = 120
 _SERVER_LIMITS = {"connect_timeout": 10, "tcp_user_timeout": 30_000, "keepalives_idle": 10}
 _MIGRATION_LOCK = int.from_bytes(b"orch")
+_DECODING_ERRORS = (
+    ValueError,
+    TypeError,
+    KeyError,
+    EOFError,
+    OverflowError,
+    zlib.error,
+    BadZipFile,
+    msgspec.DecodeError,
+)
 _SERVER_GONE = ("08", "57P")  # the SQLSTATE classes of a lost connection and a shutdown
 
 
@@ -36,14 +51,26 @@ class Database:
         with self.transaction() as connection:
             if _revision(connection) != REVISION:
                 self._migrate(connection)
+        if self.is_sqlite:
+            self._use_write_ahead_log()
 
     def _open_file(self, url: sa.URL) -> sa.Engine:
         try:
             Path(self.name).parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise self._failure(error.strerror) from None
+        path = Path(self.name)
+        is_frozen = not os.access(path.parent, os.W_OK, effective_ids=True) and not Path(f"{path}-wal").exists()
+        if is_frozen and path.exists():  # even a reader would otherwise have to create the log beside it
+            url = url.set(database=path.as_uri(), query={"uri": "true", "immutable": "1"})
         # No pool: the file may be restored from a backup between two transactions.
         return sa.create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, poolclass=sa.NullPool)
+
+    def _use_write_ahead_log(self) -> None:
+        """With it, no reader holds up a writer. The file remembers this, so if it is busy a later command does it."""
+        with suppress(DatabaseError), self.transaction() as connection:
+            connection.exec_driver_sql(f"PRAGMA busy_timeout = {_SWITCH_MILLISECONDS}")
+            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
 
     def _open_server(self, url: sa.URL) -> sa.Engine:
         limits = {name: value for name, value in _SERVER_LIMITS.items() if name not in url.query}
@@ -73,6 +100,23 @@ class Database:
                 yield connection
         except sa.exc.DBAPIError as error:
             raise self._failure(error.orig, OutageError if self.is_outage(error) else DatabaseError) from None
+
+    @contextmanager
+    def reading(self, what: str, advice: str = "Restore a backup") -> Iterator[sa.Connection]:
+        """A transaction whose body decodes stored values, any of which may have been damaged."""
+
+        def damaged(cause: object) -> DamagedError:
+            return DamagedError(f"{what} is damaged in the database {self.name}: {cause!s:.200}. {advice}.")
+
+        with self.transaction() as connection:
+            try:
+                yield connection
+            except _DECODING_ERRORS as error:
+                raise damaged(error) from None
+            except sa.exc.OperationalError as error:
+                if self.is_sqlite and not hasattr(error.orig, "sqlite_errorcode"):  # text that is not UTF-8
+                    raise damaged(error.orig) from None
+                raise
 
     def is_outage(self, error: sa.exc.DBAPIError) -> bool:
         state = getattr(error.orig, "sqlstate", None) or _SERVER_GONE[0]
@@ -133,6 +177,25 @@ def patiently(work: Callable[[], T]) -> T:
             if time.monotonic() > deadline:
                 raise
         time.sleep(1)
+
+
+def salvage(
+    read: Callable[[Sequence[int]], list[T]], ids: Sequence[int], on_damage: Callable[[int, DamagedError], object]
+) -> list[T]:
+    """Reads runs together. If that meets damage, it halves them until only the damaged ones are left out."""
+    try:
+        return read(ids) if ids else []
+    except DamagedError as error:
+        if len(ids) == 1:
+            on_damage(ids[0], error)
+            return []
+    half = len(ids) // 2
+    return salvage(read, ids[:half], on_damage) + salvage(read, ids[half:], on_damage)
+
+
+def reading_runs(database: Database, ids: Sequence[int]) -> AbstractContextManager[sa.Connection]:
+    """Its error is meant for a single run."""
+    return database.reading(f"Run {ids[0]}", f"Restore a backup, or remove it with 'orch prune --id {ids[0]}'")
 
 
 def records(connection: sa.Connection, query: sa.Executable) -> list[dict[str, Any]]:

@@ -1,24 +1,32 @@
 """Reads runs back."""
 
+import logging
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
 from orch.db.attempts import reap
-from orch.db.database import LARGEST_INTEGER, Database, records
-from orch.db.filters import Filters, Moment, tagged
+from orch.db.conditions import IS_LISTED, conditions_of
+from orch.db.database import LARGEST_INTEGER, Database, reading_runs, records, salvage
+from orch.db.filters import Filters, Moment
 from orch.db.location import Location
 from orch.db.tables import agents, attempts, plans, results, tags
 from orch.db.tables import runs as runs_table
-from orch.errors import UsageError
+from orch.errors import DamagedError, UsageError
 from orch.records import Attempt, Result, Run
 
 RunLike = Run | int | str
+OnDamage = Callable[[int, DamagedError], object]
 _RUNS_PER_PAGE = 500
+
+
+def _warn(_run_id: int, error: DamagedError) -> None:
+    logging.getLogger(__name__).warning("warning: %s", error)
 
 
 def runs(
@@ -33,71 +41,88 @@ def runs(
     tag: str | None = None,
     since: Moment | None = None,
     until: Moment | None = None,
+    kind: str | None = None,
+    id: int | None = None,
     limit: int | None = None,
     db: Location = None,
 ) -> list[Run]:
     """Stored runs, newest first. `plan` is a name, or at least the first 8 digits of a digest."""
-    filters = Filters(plan, collective, ranks, backend, gpu, host, state, tag, since, until)
-    return list(select_runs(Database(db), filters.conditions(), limit))
+    filters = Filters(plan, collective, ranks, backend, gpu, host, state, tag, since, until, kind, id)
+    return list(select_runs(Database(db), filters, limit))
 
 
-def find_run(database: Database, reference: RunLike) -> Run:
+def find_run_id(database: Database, reference: RunLike) -> int:
     """`reference` is a run, an id, "last", or a tag, which names the newest run that has it."""
     text = str(reference.id if isinstance(reference, Run) else reference)
     if text == "last":
-        conditions, missing = [], "There are no runs yet. Start one with 'orch submit PLAN'."
+        filters, missing = Filters(), "There are no runs yet. Start one with 'orch submit PLAN'."
     elif text.isascii() and text.isdigit():
-        conditions = [runs_table.c.id == min(int(text.lstrip("0")[:11] or 0), LARGEST_INTEGER)]
-        missing = f"There is no run {text}. 'orch runs' lists them."
+        filters, missing = (
+            Filters(id=int(text.lstrip("0")[:11] or 0)),
+            f"There is no run {text}. 'orch runs' lists them.",
+        )
     else:
-        conditions, missing = ([tagged(text)], f"No run has the tag {text!r}. 'orch runs' lists runs and their tags.")
-    for run in select_runs(database, conditions, 1):
-        return run
+        filters, missing = Filters(tag=text), f"No run has the tag {text!r}. 'orch runs' lists runs and their tags."
+    for run_id in select_ids(database, filters, 1):
+        return run_id
     raise UsageError(f"{missing} (database: {database.name})")
 
 
+def find_run(database: Database, reference: RunLike) -> Run:
+    for run in _read_page(database, [find_run_id(database, reference)]):
+        return run
+    raise UsageError(f"Run {reference} has just been pruned, or has lost its plan. 'orch runs' lists the others.")
+
+
+def unpack_source(stored: bytes) -> bytes:
+    return zlib.decompress(stored)
+
+
 def plan_source(database: Database, digest: str) -> bytes:
-    with database.transaction() as connection:
-        return zlib.decompress(
-            connection.execute(sa.select(plans.c.source).where(plans.c.digest == digest)).scalar_one()
-        )
+    with database.reading(f"The plan {digest[:8]}", "Restore a backup, or use the plan's file") as connection:
+        return unpack_source(connection.scalar(sa.select(plans.c.source).where(plans.c.digest == digest)) or b"")
 
 
 def samples_of(database: Database, run: Run) -> list[list[list[float]]]:
     """Microseconds, by result, then by agent."""
     query = sa.select(results.c.samples_us).where(results.c.run_id == run.id).order_by(results.c.position)
-    with database.transaction() as connection:
-        return list(connection.scalars(query.limit(len(run.results))))
+    with reading_runs(database, [run.id]) as connection:
+        samples = msgspec.convert(list(connection.scalars(query.limit(len(run.results)))), list[list[list[float]]])
+        if any(len(set(map(len, by_agent))) > 1 for by_agent in samples):
+            raise ValueError("its agents differ in their number of samples")
+    return samples
 
 
-def runs_of_plan(database: Database, digest: str, limit: int) -> list[Run]:
-    return list(select_runs(database, [runs_table.c.plan_digest == digest, runs_table.c.state == "succeeded"], limit))
-
-
-def select_runs(database: Database, conditions: Sequence[sa.ColumnElement[bool]], limit: int | None) -> Iterator[Run]:
+def select_ids(database: Database, filters: Filters, limit: int | None) -> list[int]:
+    """Newest first. A run that is not listed by default is found by its kind or its id."""
     if limit is not None and limit < 1:
         raise UsageError(f"The limit is {limit}. Give 1 or more.")
     reap(database)
-    query = sa.select(runs_table.c.id).where(*conditions).order_by(runs_table.c.id.desc())
+    query = sa.select(runs_table.c.id).where(*conditions_of(filters)).order_by(runs_table.c.id.desc())
+    if filters.kind is None and filters.id is None:
+        query = query.where(IS_LISTED)
     with database.transaction() as connection:
-        ids = list(connection.scalars(query.limit(limit and min(limit, LARGEST_INTEGER))))
-    return read_runs(database, ids)
+        return list(connection.scalars(query.limit(limit and min(limit, LARGEST_INTEGER))))
 
 
-def read_runs(database: Database, ids: list[int]) -> Iterator[Run]:
-    """Newest first. Reads a page at a time, so that a slow consumer holds no lock."""
+def select_runs(database: Database, filters: Filters, limit: int | None) -> Iterator[Run]:
+    return read_runs(database, select_ids(database, filters, limit))
+
+
+def read_runs(database: Database, ids: list[int], on_damage: OnDamage = _warn) -> Iterator[Run]:
+    """`ids` are newest first. Reads a page at a time, so that a slow consumer holds no transaction."""
     for start in range(0, len(ids), _RUNS_PER_PAGE):
-        yield from _read_page(database, ids[start : start + _RUNS_PER_PAGE])
+        yield from salvage(partial(_read_page, database), ids[start : start + _RUNS_PER_PAGE], on_damage)
 
 
-def _read_page(database: Database, ids: list[int]) -> list[Run]:
+def _read_page(database: Database, ids: Sequence[int]) -> list[Run]:
     query = (
         sa.select(runs_table, plans.c.name.label("plan"), plans.c.collective, plans.c.ranks)
         .join_from(runs_table, plans)
         .where(runs_table.c.id.in_(ids))
         .order_by(runs_table.c.id.desc())
     )
-    with database.transaction() as connection:
+    with reading_runs(database, ids) as connection:
         rows = records(connection, query)
         tags_of = _by_run(connection, tags, ["tag"], ids)
         parts = {
@@ -105,14 +130,14 @@ def _read_page(database: Database, ids: list[int]) -> list[Run]:
             "results": _by_run(connection, results, Result.__struct_fields__, ids),
             "attempts": _by_run(connection, attempts, Attempt.__struct_fields__, ids),
         }
-    for row in rows:
-        row |= {name: part[row["id"]] for name, part in parts.items()}
-        row["tags"] = sorted(entry["tag"] for entry in tags_of[row["id"]])
-    return msgspec.convert(rows, list[Run])
+        for row in rows:
+            row |= {name: part[row["id"]] for name, part in parts.items()}
+            row["tags"] = sorted(entry["tag"] for entry in tags_of[row["id"]])
+        return msgspec.convert(rows, list[Run])
 
 
 def _by_run(
-    connection: sa.Connection, table: sa.Table, columns: Sequence[str], ids: list[int]
+    connection: sa.Connection, table: sa.Table, columns: Sequence[str], ids: Sequence[int]
 ) -> dict[int, list[dict[str, Any]]]:
     grouped = defaultdict(list)
     query = sa.select(table.c.run_id.label("run"), *(table.c[name] for name in columns)).order_by(*table.primary_key)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from orch.db import tables
+from orch.db.conditions import conditions_of
 from orch.db.database import Database
 from orch.db.filters import Filters
 from orch.db.tables import runs, tags, traces
@@ -23,10 +24,11 @@ class Selection(NamedTuple):
 
 
 def select_prunable(database: Database, filters: Filters, only_traces: bool, with_tagged: bool) -> Selection:
-    conditions = [*filters.conditions(), runs.c.state.not_in(UNFINISHED)]
+    conditions = [*conditions_of(filters), runs.c.state.not_in(UNFINISHED)]
     if only_traces:
         conditions.append(runs.c.id.in_(sa.select(traces.c.run_id)))
-    spared = sa.false() if with_tagged or filters.tag is not None else runs.c.id.in_(sa.select(tags.c.run_id))
+    is_named = filters.tag is not None or filters.id is not None
+    spared = sa.false() if with_tagged or is_named else runs.c.id.in_(sa.select(tags.c.run_id))
     going = sa.select(runs.c.id).where(*conditions, ~spared)
     sizes = sa.select(sa.func.count(), sa.func.sum(sa.func.length(traces.c.arrays))).where(traces.c.run_id.in_(going))
     with database.transaction() as connection:
@@ -55,3 +57,4 @@ def shrink(database: Database) -> None:
         busy = connection.scalar(sa.select(runs.c.id).where(runs.c.state == "running").limit(1))
         if database.is_sqlite and not busy:
             connection.exec_driver_sql("VACUUM")
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")

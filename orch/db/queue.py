@@ -1,35 +1,36 @@
 """Reads the queue: who waits, and who runs where."""
 
-import logging
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
-from typing import NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 import sqlalchemy as sa
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from orch.db.attempts import AttemptKey
-from orch.db.database import Database, records
+from orch.db.database import LARGEST_INTEGER, Database, reading_runs, records, salvage
+from orch.db.history import OnDamage
 from orch.db.tables import attempts, plans, results, runs
-from orch.records import Settings, State
-
-
-class Request(Struct, frozen=True):
-    """What a Job needs to know of the command that queued its run."""
-
-    log_level: int = logging.INFO
-    folder: str | None = None  # where callbacks' modules may be
-    relay: tuple[str, ...] = ()  # the domains of events to which the command subscribes
+from orch.errors import DamagedError, UsageError
+from orch.records import AttemptKey, State
+from orch.settings import Settings, require_within_limits
 
 
 class QueuedRun(Struct, frozen=True, kw_only=True):
     id: int
     plan: str
-    ranks: int
-    backend: str | None  # of an earlier attempt
+    ranks: Annotated[int, Meta(ge=1)]
+    backend: Literal["cuda", "cpu"] | None  # of an earlier attempt
     settings: Settings
     created_at: datetime
+
+    def __post_init__(self) -> None:
+        try:
+            require_within_limits(self.settings)
+        except UsageError as error:
+            raise ValueError(error) from None
 
 
 class RunningRun(QueuedRun, frozen=True, kw_only=True):
@@ -38,7 +39,6 @@ class RunningRun(QueuedRun, frozen=True, kw_only=True):
     seats: list[tuple[str, int]]
     placed: bool
     process: str | None
-    request: Request | None
     sizes_done: int
 
     @property
@@ -53,28 +53,47 @@ class QueueMark(NamedTuple):
     sum_of_ids: int | None
 
 
+Listed = TypeVar("Listed", bound=QueuedRun)
 _WAITING = (runs.c.id, plans.c.name.label("plan"), plans.c.ranks, runs.c.backend, runs.c.settings, runs.c.created_at)
 _SIZES_DONE = sa.select(sa.func.count()).where(results.c.run_id == runs.c.id).scalar_subquery().label("sizes_done")
 _RUNNING = (
-    sa.select(*_WAITING, runs.c.request, _SIZES_DONE, attempts)
+    sa.select(*_WAITING, _SIZES_DONE, attempts)
     .select_from(attempts.join(runs).join(plans))
     .where(attempts.c.finished_at.is_(None))
 )
+_QUEUED = sa.select(*_WAITING).join_from(runs, plans).where(runs.c.state == "queued")
 _QUEUE_MARK = sa.select(sa.func.count(), sa.func.sum(runs.c.id)).where(runs.c.state == "queued")
 
 
-def waiting_runs(database: Database) -> list[QueuedRun]:
+def _read(database: Database, query: sa.Select[Any], shape: type[list[Listed]], on_damage: OnDamage) -> list[Listed]:
+    """One damaged run must not hide the others."""
+
+    def read_between(ids: Sequence[int]) -> list[Listed]:
+        with reading_runs(database, ids) as connection:
+            return msgspec.convert(records(connection, query.where(runs.c.id.between(ids[0], ids[-1]))), shape)
+
+    with suppress(DamagedError):
+        return read_between([0, LARGEST_INTEGER])
+    with database.transaction() as connection:
+        ids = sorted(connection.scalars(query.with_only_columns(runs.c.id)))
+    return salvage(read_between, ids, on_damage)
+
+
+def queued_runs(database: Database, on_damage: OnDamage = lambda *_: None) -> list[QueuedRun]:
     """In the order that they start."""
-    query = sa.select(*_WAITING).join_from(runs, plans).where(runs.c.state == "queued")
-    with database.transaction() as connection:
-        return msgspec.convert(records(connection, query.order_by(runs.c.priority.desc(), runs.c.id)), list[QueuedRun])
+    return sorted(
+        _read(database, _QUEUED, list[QueuedRun], on_damage), key=lambda run: (-run.settings.priority, run.id)
+    )
 
 
-def snapshot(database: Database) -> tuple[list[RunningRun], QueueMark]:
-    """The running runs, and the queue's mark. Cheap enough to poll."""
+def running_runs(database: Database, on_damage: OnDamage = lambda *_: None) -> list[RunningRun]:
+    return sorted(_read(database, _RUNNING, list[RunningRun], on_damage), key=lambda run: run.id)
+
+
+def queue_mark(database: Database) -> QueueMark:
+    """Cheap enough to poll."""
     with database.transaction() as connection:
-        running = msgspec.convert(records(connection, _RUNNING), list[RunningRun])
-        return sorted(running, key=lambda run: run.id), QueueMark(*connection.execute(_QUEUE_MARK).one())
+        return QueueMark(*connection.execute(_QUEUE_MARK).one())
 
 
 def state_of(database: Database, run_id: int) -> State | None:

@@ -10,6 +10,10 @@ from orch.db.database import Database
 from orch.errors import UsageError
 
 MAX_ROWS = 1_000_000
+MAX_BYTES = 256 << 20
+MAX_VALUE_BYTES = 16 << 20
+_MOST_ROWS_PER_FETCH = 1000
+_QUERY_CANCELED = "57014"  # PostgreSQL's SQLSTATE
 VIEWS = ("v_runs", "v_results", "v_tags", "v_agents", "v_attempts", "v_trials")
 _HARMLESS_PRAGMAS = ("table_info", "table_list", "table_xinfo", "index_list")
 
@@ -18,28 +22,58 @@ def run_query(database: Database, query: str, seconds: float) -> tuple[list[str]
     """Returns the columns' names and every row, so that no lock is held while they are printed."""
     if "\0" in query or not query.strip() or query.encode(errors="replace").decode() != query:
         raise UsageError("The query is empty, or is not text. Give one, such as 'SELECT * FROM v_runs LIMIT 5'.")
+    deadline = time.monotonic() + seconds
     with database.transaction() as connection:
         try:
             (_lock_file if database.is_sqlite else _lock_server)(connection, seconds)
-            result = connection.execution_options(no_parameters=True).exec_driver_sql(query)
-            if not result.returns_rows:
-                raise _refusal("it returns no rows", seconds)
-            names, rows = list(result.keys()), [tuple(row) for row in result.fetchmany(MAX_ROWS + 1)]
-            result.close()
+            with connection.execution_options(no_parameters=True).exec_driver_sql(query) as result:
+                if not result.returns_rows:
+                    raise _refusal("it returns no rows")
+                return list(result.keys()), _fetch(result, deadline, seconds)
+        except MemoryError:
+            raise _too_large(f"{MAX_BYTES >> 20} MiB") from None
         except sa.exc.DBAPIError as error:
             if error.connection_invalidated:
                 raise
-            raise _refusal(str(error.orig).partition("\n")[0].rstrip("."), seconds) from None
+            code = getattr(error.orig, "sqlite_errorcode", None) or getattr(error.orig, "sqlstate", None)
+            if code in (sqlite3.SQLITE_INTERRUPT, _QUERY_CANCELED):
+                raise _too_slow(seconds) from None
+            if code == sqlite3.SQLITE_TOOBIG:
+                raise _too_large(f"{MAX_VALUE_BYTES >> 20} MiB in one value") from None
+            raise _refusal(str(error.orig).partition("\n")[0].rstrip(".")) from None
         finally:
             connection.rollback()
-    if len(rows) > MAX_ROWS:
-        raise UsageError(f"The query gives over {MAX_ROWS:,} rows, which is the limit. Add a WHERE or a LIMIT.")
-    return names, rows
 
 
-def _refusal(cause: str, seconds: float) -> UsageError:
-    if cause == "interrupted" or "statement timeout" in cause:
-        return UsageError(f"The query took over {seconds:g} s. Narrow it, or raise --timeout.")
+def _fetch(result: sa.CursorResult[Any], deadline: float, seconds: float) -> list[tuple[Any, ...]]:
+    """Takes few rows at a time while they are wide, so that little beyond the limit is ever held."""
+    rows: list[tuple[Any, ...]] = []
+    total, count = 0, 1
+    while batch := result.fetchmany(count):
+        lengths = [sum(map(_length, row)) for row in batch]
+        rows += map(tuple, batch)
+        total += sum(lengths)
+        if len(rows) > MAX_ROWS or total > MAX_BYTES:
+            raise _too_large(f"{MAX_ROWS:,} rows" if len(rows) > MAX_ROWS else f"{MAX_BYTES >> 20} MiB")
+        if time.monotonic() > deadline:
+            raise _too_slow(seconds)
+        count = max(1, min(2 * count, _MOST_ROWS_PER_FETCH, MAX_VALUE_BYTES // max(1, *lengths)))
+    return rows
+
+
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, (str, bytes)) else len(str(value)) if isinstance(value, (list, dict)) else 8
+
+
+def _too_large(limit: str) -> UsageError:
+    return UsageError(f"The query gives over {limit}, which is the limit. Select less, or add a WHERE or a LIMIT.")
+
+
+def _too_slow(seconds: float) -> UsageError:
+    return UsageError(f"The query took over {seconds:g} s. Narrow it, or raise --timeout.")
+
+
+def _refusal(cause: str) -> UsageError:
     return UsageError(f"The query failed: {cause}. Give one read-only SELECT, over {', '.join(VIEWS)}.")
 
 
@@ -52,6 +86,7 @@ def _lock_file(connection: sa.Connection, seconds: float) -> None:
     connection.exec_driver_sql("PRAGMA query_only = ON")
     driver, deadline = connection.connection.driver_connection, time.monotonic() + seconds
     assert driver
+    driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
     driver.set_authorizer(authorise)
     driver.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
 
@@ -60,4 +95,4 @@ def _lock_server(connection: sa.Connection, seconds: float) -> None:
     connection.exec_driver_sql("SET TRANSACTION READ ONLY")
     connection.exec_driver_sql(f"SET LOCAL statement_timeout = {max(1, round(seconds * 1000))}")
     # The server accepts a cursor only for a single query, so no second statement can end this transaction.
-    connection.execution_options(stream_results=True)
+    connection.execution_options(stream_results=True, max_row_buffer=1)

@@ -1,48 +1,35 @@
 """Writes an attempt's work as it goes. Each call is one transaction, and is refused once the attempt has ended."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
-from orch.db import tables
-from orch.db.attempts import AttemptKey, finish_attempt, lose_attempt, renew, start_attempt
-from orch.db.database import Database, patiently
-from orch.db.journal import append_entries
+from orch.db import rows, tables
+from orch.db.database import Database, patiently, reading_runs, records
+from orch.db.history import unpack_source
+from orch.db.transitions import append_entries, finish_attempt, is_open, lose_attempt, renew, start_attempt
+from orch.db.values import JobRequest, PackedTrace, Sampled, TrialConditions
 from orch.errors import SupersededError
 from orch.journal_entry import Entry
-from orch.records import AgentInfo, Result, Skipped, State, Telemetry
+from orch.plans.ir import Plan
+from orch.records import AgentInfo, AttemptKey, Skipped, State, Telemetry, Trial
+from orch.settings import Settings
 
 T = TypeVar("T")
-Row = dict[str, Any]
-Samples = Sequence[Sequence[float]]  # by agent
 
 
-def insert_for_run(
-    database: Database, connection: sa.Connection, table: sa.Table, run_id: int, rows: list[Row]
-) -> None:
-    if rows:
-        connection.execute(database.insert_if_new(table).values(run_id=run_id), rows)
+class Assignment(msgspec.Struct, frozen=True, kw_only=True):
+    """What an attempt is to do, and where."""
 
-
-def result_row(position: int, result: Result, samples_us: Samples = (), nccl_samples_us: Samples = ()) -> Row:
-    row: Row = msgspec.to_builtins(result)
-    return row | {"position": position, "samples_us": samples_us, "nccl_samples_us": nccl_samples_us}
-
-
-def store_agents(database: Database, connection: sa.Connection, run_id: int, agents: Sequence[AgentInfo]) -> None:
-    connection.execute(tables.agents.delete().where(tables.agents.c.run_id == run_id))
-    rows = [msgspec.to_builtins(agent) | {"position": position} for position, agent in enumerate(agents)]
-    insert_for_run(database, connection, tables.agents, run_id, rows)
-    gpus = [agent.gpu for agent in agents if agent.gpu]
-    summary = {
-        "gpus_used": len({gpu.uuid for gpu in gpus}),
-        "nodes": len({agent.node for agent in agents}),
-        "hosts": " ".join(sorted({agent.host for agent in agents})) or None,
-        "gpu_models": ", ".join(sorted({gpu.model for gpu in gpus})) or None,
-    }
-    connection.execute(tables.runs.update().where(tables.runs.c.id == run_id).values(summary))
+    kind: str
+    source: bytes
+    plan_path: str
+    settings: Settings
+    backend: str
+    seats: list[tuple[str, int]]  # none unless the dispatcher chose them
+    request: JobRequest | None
 
 
 class RunWriter:
@@ -58,8 +45,21 @@ class RunWriter:
     def _write(self, work: Callable[[sa.Connection], T], **attempt: object) -> T:
         return patiently(lambda: self._write_once(work, **attempt))
 
-    def _set(self, connection: sa.Connection, values: Row) -> None:
+    def _set(self, connection: sa.Connection, values: dict[str, Any]) -> None:
         connection.execute(tables.runs.update().where(tables.runs.c.id == self.run_id).values(values))
+
+    def assignment(self) -> Assignment:
+        runs, attempts, plans = tables.runs, tables.attempts, tables.plans
+        of_run = (runs.c[name] for name in ("kind", "plan_path", "settings", "backend", "request"))
+        query = sa.select(*of_run, plans.c.source, attempts.c.seats).select_from(attempts.join(runs).join(plans))
+
+        def read() -> Assignment:
+            with reading_runs(self.database, [self.run_id]) as connection:
+                for row in records(connection, query.where(is_open(self.key))):
+                    return msgspec.convert(row | {"source": unpack_source(row["source"])}, Assignment)
+            raise SupersededError
+
+        return patiently(read)
 
     def begin(self, process: str) -> None:
         self._write(lambda _: None, process=process)
@@ -80,22 +80,36 @@ class RunWriter:
             if connection.scalar(sa.select(runs.c.setting).where(runs.c.id == self.run_id)) != setting:
                 for table in (results, tables.traces):
                     connection.execute(table.delete().where(table.c.run_id == self.run_id))
-            store_agents(self.database, connection, self.run_id, agents)
+            rows.store_agents(self.database, connection, self.run_id, agents)
             self._set(connection, {"setting": setting})
             return list(connection.scalars(sa.select(results.c.size_bytes).where(results.c.run_id == self.run_id)))
 
         return self._write(work, placed=True)
 
-    def add_results(self, rows: list[Row], traces: list[Row], error: str | None = None) -> None:
+    def add_results(
+        self, results: Sequence[Sampled], traces: Sequence[PackedTrace] = (), error: str | None = None
+    ) -> None:
         """`error` is stored with the wrong result that caused it, so that the run fails whatever happens next."""
 
         def work(connection: sa.Connection) -> None:
-            insert_for_run(self.database, connection, tables.results, self.run_id, rows)
-            insert_for_run(self.database, connection, tables.traces, self.run_id, traces)
+            rows.store_results(self.database, connection, self.run_id, results, traces)
             if error:
                 self._set(connection, {"error": error})
 
         self._write(work)
+
+    def add_plans(self, plans: Iterable[Plan]) -> None:
+        """Those that trials will name."""
+        ordered = sorted(plans, key=lambda plan: plan.digest)  # so that two searches cannot deadlock
+
+        def work(connection: sa.Connection) -> None:
+            for plan in ordered:
+                rows.store_plan(self.database, connection, plan)
+
+        self._write(work)
+
+    def add_trials(self, conditions: TrialConditions, trials: Sequence[Trial]) -> None:
+        self._write(lambda connection: rows.store_trials(connection, conditions, trials))
 
     def finish(self, entries: Sequence[Entry], state: State, cause: str | None = None) -> None:
         def work(connection: sa.Connection) -> None:
@@ -104,20 +118,22 @@ class RunWriter:
 
         self._write(work)
 
-    def lose(
-        self, entries: Sequence[Entry], cause: str, faulted: bool, resume_as: tuple[str, str] | None
-    ) -> Entry | None:
+    def lose(self, entries: Sequence[Entry], cause: str, faulted: bool) -> Entry | None:
         """Returns a notice if the run will resume.
 
-        With `resume_as`, a back end and a process, this writer then holds the next attempt.
+        A Job's run goes back to the queue. Any other has nobody else to resume it, so this writer then holds its
+        next attempt.
         """
+        runs, attempts = tables.runs, tables.attempts
+        holder = sa.select(attempts.c.job, attempts.c.process, runs.c.backend).join_from(attempts, runs)
 
         def work(connection: sa.Connection) -> tuple[Entry | None, AttemptKey | None]:
+            job, process, backend = connection.execute(holder.where(is_open(self.key))).one()
             append_entries(connection, self.run_id, entries)
-            notice = lose_attempt(connection, self.key, cause, faulted=faulted, will_resume=bool(resume_as))
-            if not (notice and resume_as):
+            notice = lose_attempt(connection, self.key, cause, faulted=faulted, will_resume=not job)
+            if job or not notice:
                 return notice, None
-            return notice, start_attempt(self.database, connection, self.run_id, resume_as[0], process=resume_as[1])
+            return notice, start_attempt(self.database, connection, self.run_id, backend, process=process)
 
         notice, following = self._write(work)
         self.key = following or self.key

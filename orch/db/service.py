@@ -1,5 +1,7 @@
 """The row through which a database's one dispatcher announces itself."""
 
+import json
+
 import msgspec
 import sqlalchemy as sa
 
@@ -10,11 +12,15 @@ from orch.records import Service
 
 
 def _read(database: Database, connection: sa.Connection) -> tuple[Service | None, bool]:
-    """The announced service, and whether it is alive."""
-    query = sa.select(table.c.record, database.has_lapsed(table.c.heartbeat), database.now - table.c.heartbeat)
+    """The announced service, and whether it is alive. A damaged record counts as none until its holder renews it."""
+    record = sa.cast(table.c.record, sa.Text)
+    query = sa.select(record, database.has_lapsed(table.c.heartbeat), database.now - table.c.heartbeat)
     if not (row := connection.execute(query).first()):
         return None, False
-    service = msgspec.convert(row[0] | {"silent_s": round(float(row[2]), 1)}, Service)
+    try:
+        service = msgspec.convert(json.loads(row[0]) | {"silent_s": round(float(row[2]), 1)}, Service)
+    except (ValueError, TypeError, msgspec.DecodeError):
+        return None, False
     return service, bool(processes.find(service.process)) if processes.is_local(service.process) else not row[1]
 
 
@@ -37,9 +43,9 @@ def announce(database: Database, service: Service) -> bool:
     with database.transaction() as connection:
         if connection.execute(table.update().where(table.c.process == service.process).values(values)).rowcount:
             return True
-        holder, alive = _read(database, connection)
-        if holder and not alive:
-            connection.execute(table.delete().where(table.c.process == holder.process))
+        holder = connection.scalar(sa.select(table.c.process))
+        if not _read(database, connection)[1]:
+            connection.execute(table.delete().where(table.c.process == holder))
         taking = database.insert_if_new(table).values(id=1, **values).returning(table.c.id)
         return connection.scalar(taking) is not None
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-REVISION = "0002"
+REVISION = "0003"
 metadata = sa.MetaData()
 
 
@@ -126,7 +126,7 @@ trials = sa.Table(
     "trials",
     metadata,
     sa.Column("id", sa.Integer, primary_key=True),
-    sa.Column("setting", AnyText, nullable=False),  # the back end, hardware and placement
+    sa.Column("setting", AnyText, nullable=False),  # the hardware and placement
     sa.Column("software", AnyText, nullable=False),
     sa.Column("plan_digest", sa.String(64), sa.ForeignKey("plans.digest"), nullable=False, index=True),
     sa.Column("dtype", sa.String(16), nullable=False),
@@ -140,6 +140,7 @@ trials = sa.Table(
     sa.Column("reason", AnyText),
     sa.Column("chosen", sa.Boolean, nullable=False),
     sa.Column("measured_at", UtcTime, nullable=False),
+    sa.Column("backend", sa.String(16), nullable=False, server_default="cuda"),
 )
 
 traces = sa.Table(

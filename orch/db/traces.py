@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from orch.db.database import Database
 from orch.db.tables import traces
+from orch.db.values import PackedTrace
 from orch.errors import UsageError
 from orch.records import HostSpan, Run
 from orch.sizes import format_size
@@ -18,18 +19,14 @@ from orch.tracing.spans import SPAN, Trace
 _GROWING = ("start", "end", "id")
 
 
-def trace_row(trace: Trace, host_spans: Sequence[HostSpan]) -> dict[str, Any]:
+def pack_trace(trace: Trace, host_spans: Sequence[HostSpan]) -> PackedTrace:
     columns: dict[str, Any] = {name: trace.spans[name] for name in SPAN.names or ()}
     columns |= {name: np.diff(columns[name], prepend=0) for name in _GROWING}
     np.savez_compressed(arrays := io.BytesIO(), links=trace.links, **columns)
-    return {
-        "size_bytes": trace.size_bytes,
-        "clock_error_ns": trace.clock_error_ns,
-        "dropped": trace.dropped,
-        "concurrent": trace.concurrent,
-        "arrays": arrays.getvalue(),
-        "host_spans": msgspec.to_builtins(host_spans),
-    }
+    spans = msgspec.to_builtins(host_spans)
+    return PackedTrace(
+        trace.size_bytes, trace.clock_error_ns, trace.dropped, trace.concurrent, arrays.getvalue(), spans
+    )
 
 
 def traced_sizes(database: Database, run: Run, size: int | None) -> list[int]:
@@ -39,7 +36,7 @@ def traced_sizes(database: Database, run: Run, size: int | None) -> list[int]:
         sizes = list(connection.scalars(query))
     if not sizes and not run.settings.trace:
         raise UsageError(f"Run {run.id} was not traced. Submit its plan again with --trace.")
-    if not sizes and (run.results or run.kind == "import"):
+    if not sizes and (run.results or run.traits.is_imported):
         raise UsageError(f"The traces of run {run.id} were pruned. Submit its plan again with --trace.")
     if not sizes:
         raise UsageError(f"Run {run.id} has no trace, since it finished no size. 'orch show {run.id}' says why.")
@@ -49,13 +46,14 @@ def traced_sizes(database: Database, run: Run, size: int | None) -> list[int]:
 
 
 def load_trace(database: Database, run_id: int, size: int) -> tuple[Trace, list[HostSpan]]:
-    with database.transaction() as connection:
+    advice = f"Submit its plan again, and remove the trace with 'orch prune --traces --id {run_id}'"
+    with database.reading(f"The trace of run {run_id}", advice) as connection:
         row = connection.execute(traces.select().where(traces.c.run_id == run_id, traces.c.size_bytes == size)).one()
-    with np.load(io.BytesIO(row.arrays)) as arrays:
-        if not len(arrays["rank"]):
-            raise UsageError(f"Run {run_id} has an empty trace, since its plan has no ops. Trace one that has.")
-        spans = np.empty(len(arrays["rank"]), SPAN)
-        for name in SPAN.names or ():
-            spans[name] = arrays[name].cumsum() if name in _GROWING else arrays[name]
-        trace = Trace(size, spans, arrays["links"], row.clock_error_ns, row.dropped, row.concurrent)
-    return trace, msgspec.convert(row.host_spans, list[HostSpan])
+        with np.load(io.BytesIO(row.arrays)) as arrays:
+            if not len(arrays["rank"]):
+                raise UsageError(f"Run {run_id} has an empty trace, since its plan has no ops. Trace one that has.")
+            spans = np.empty(len(arrays["rank"]), SPAN)
+            for name in SPAN.names or ():
+                spans[name] = arrays[name].cumsum() if name in _GROWING else arrays[name]
+            trace = Trace(size, spans, arrays["links"], row.clock_error_ns, int(row.dropped), row.concurrent)
+        return trace, msgspec.convert(row.host_spans, list[HostSpan])

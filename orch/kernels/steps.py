@@ -33,9 +33,6 @@ class Loop(NamedTuple):
     steps: list[Step]
 
 
-STAMP = "stamp(args, stamped);"
-
-
 class StepMaker:
     def __init__(self, formulas: Formulas, fenced_ops: frozenset[str], split: int, traced: bool) -> None:
         self._traced = traced
@@ -68,7 +65,7 @@ class StepMaker:
                 yield self._post(op.signals, release=True)
         elif isinstance(op, Post) and op.counters:
             orders_data = op.name != "rlxsignal" or op.name in self._fenced_ops
-            yield self._post(op.counters, release=op.name == "island barrier" or (orders_data and has_history))
+            yield self._post(op.counters, release=op.counters[0].kind == "island" or (orders_data and has_history))
         elif isinstance(op, Take) and op.counters:
             slots = [Slot(self._formulas.counter(counter), (op, counter)) for counter in op.counters]
             yield Step(f"take<{len(slots)}>(args, {{at}});", slots, SYNC_AFTER_WAIT)

@@ -9,13 +9,12 @@ from orch.dtypes import DATA_TYPES
 from orch.errors import ResourceError, UsageError
 from orch.library import dispatching
 from orch.library.tensors import Tensor, on_device, output_elements, stream_handle
-from orch.options import make_geometry
 from orch.plans.collectives import COLLECTIVES, Collective, collective_of
 from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Plan
-from orch.records import Geometry
 from orch.runtime.installation import installed_versions, require_cupy, version_conflicts
 from orch.runtime.transport import all_gather
+from orch.settings import Geometry, make_geometry
 
 _UNIQUE_ID_BYTES = 128
 

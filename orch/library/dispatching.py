@@ -11,11 +11,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from orch.options import as_list, make_geometry
-from orch.phrases import CPU_SETTING
 from orch.plans.algorithms import algorithms_for, new_plan, single_rank_plan
 from orch.plans.ir import Plan
-from orch.records import Geometry
+from orch.settings import Geometry, as_list, make_geometry
 from orch.tuning.candidates import Space, candidate, candidates, matches
 from orch.tuning.results import Tuning, best_trial, load_tuning
 
@@ -77,9 +75,9 @@ def dispatch(pattern: str | None = None, tuning: TuningLike | Iterable[TuningLik
     `tuning` is a saved tuning file, a `Tuning`, or several. What is not given is kept from an enclosing `dispatch`.
     """
     tunings = tuple(each if isinstance(each, Tuning) else load_tuning(each) for each in as_list(tuning))
-    if any(each.setting.startswith(CPU_SETTING) for each in tunings):
+    if any(each.backend == "cpu" for each in tunings):
         _logger.warning("A tuning from the CPU back end says nothing about a GPU, so it is ignored.")
-        tunings = tuple(each for each in tunings if not each.setting.startswith(CPU_SETTING))
+        tunings = tuple(each for each in tunings if each.backend != "cpu")
     outer = current()
     token = _policy.set(Policy(pattern or outer.pattern, outer.tunings if tuning is None else tunings))
     try:

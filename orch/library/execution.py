@@ -1,7 +1,6 @@
 """Runs a plan on one array for each rank, in this process."""
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,17 +9,16 @@ import numpy as np
 from orch.dtypes import DATA_TYPES
 from orch.errors import UsageError
 from orch.library.tensors import on_device, output_elements, sound_plan, type_name
-from orch.options import make_geometry
 from orch.plans.collectives import collective_of
 from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Buffer, Plan
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
-from orch.records import Geometry
 from orch.runtime.cpu.executor import CpuExecutor
 from orch.runtime.installation import require_cupy
 from orch.runtime.transport import Alone
+from orch.settings import Geometry, make_geometry
 
 
 def execute(
@@ -50,8 +48,7 @@ def execute(
     shape = _output_shape(tuple(first.shape), output_elements(collective_of(plan), plan.ranks, math.prod(first.shape)))
     if isinstance(first, np.ndarray):
         return _on_cpu(plan, inputs, shape, geometry)
-    if "cupy" not in sys.modules:
-        require_cupy()
+    require_cupy()
     from orch.library.cuda.one_device import execute_on_device
 
     return execute_on_device(plan, inputs, shape, geometry, stream)

@@ -1,22 +1,20 @@
 """Submitting, tuning, waiting and cancelling from Python."""
 
-import math
-import time
 from collections.abc import Iterable
 from typing import Any
 
-from orch.db.attempts import cancel_run
+from orch.db.attempts import end_run
 from orch.db.database import Database
-from orch.db.history import RunLike, find_run
+from orch.db.history import RunLike, find_run, find_run_id
 from orch.db.location import Location
 from orch.errors import UsageError
-from orch.options import as_list, check_tags, make_settings
-from orch.orchestrator.following import follow
-from orch.orchestrator.submitter import Desk, Watcher
+from orch.orchestrator.following import deadline_after, follow
+from orch.orchestrator.submitter import Submitter, Watcher
+from orch.orchestrator.work.plan_run import PlanRun, require_ranks
 from orch.orchestrator.work.search import make_searches, make_space, resolve_target
-from orch.orchestrator.work.sweep import require_ranks
 from orch.plans.formats.loader import PlanLike, as_plan
 from orch.records import Run
+from orch.settings import as_list, check_tags, make_settings
 from orch.tuning.results import Tuning
 
 
@@ -40,21 +38,21 @@ def submit(
     require_ranks(plan, gpus)
     settings, tags = make_settings(sizes, **options), as_list(tags)
     check_tags(tags)
-    with Desk(db, address, detach, Watcher()) as desk:
-        return desk.collect(desk.submit(plan, settings, tags))
+    with Submitter(db, address, detach, Watcher()) as submitter:
+        return submitter.collect(submitter.submit(PlanRun(plan, settings), tags))
 
 
 def wait(run: RunLike, *, timeout: float | None = None, db: Location = None) -> Run:
     """Returns the run once it has finished. Raises if that takes over `timeout` seconds."""
-    database, deadline = Database(db), time.monotonic() + (math.inf if timeout is None else timeout)
-    return follow(database, find_run(database, run).id, lambda _: None, deadline)
+    database, deadline = Database(db), deadline_after(timeout)
+    return follow(database, find_run_id(database, run), lambda _: None, deadline)
 
 
 def cancel(run: RunLike, *, db: Location = None) -> Run:
     """Returns the run, which is left as it was if it had already finished."""
     database = Database(db)
-    run_id = find_run(database, run).id
-    cancel_run(database, run_id, "It was cancelled on request.")
+    run_id = find_run_id(database, run)
+    end_run(database, run_id, "cancelled", "It was cancelled on request.")
     return find_run(database, run_id)
 
 
@@ -83,5 +81,5 @@ def tune(
     searches = make_searches(targets, gpus, make_settings(sizes, **options), space, budget, fresh)
     if len(searches) != 1:
         raise UsageError("Give plans of one collective and rank count, since only those can be ranked together.")
-    with Desk(db, address, False, Watcher()) as desk:
-        return desk.tune(searches[0])
+    with Submitter(db, address, False, Watcher()) as submitter:
+        return searches[0].tuning_of(submitter.database, submitter.collect(submitter.submit(searches[0])))

@@ -1,35 +1,48 @@
-"""Carries out a run's work, and records how it ended."""
+"""The one way that work is carried out, in a command's own process or in a Job, and how its end is recorded."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import shutil
+from contextlib import nullcontext, suppress
+from pathlib import Path
 
-from orch.db.recording import RunWriter
-from orch.errors import DatabaseError, FaultError, NodeLeftError, OrchError, SupersededError
+from orch.db.recording import Assignment, RunWriter
+from orch.errors import (
+    DamagedError,
+    DatabaseError,
+    FaultError,
+    NodeLeftError,
+    OrchError,
+    ResourceError,
+    SupersededError,
+    UsageError,
+)
 from orch.journal_entry import Entry
+from orch.orchestrator.cluster.connection import Cluster
 from orch.orchestrator.journal import Listener, RunJournal
+from orch.orchestrator.placement import Placement
+from orch.orchestrator.work.interface import AttemptContext, Work, restore_work
+from orch.tracing import events
 
-Work = Callable[[RunJournal], None]
 
-
-def conduct(writer: RunWriter, work: Work, listener: Listener, resume_as: tuple[str, str] | None = None) -> None:
-    """With `resume_as`, this process makes any retries. Otherwise they go back to the queue."""
+def conduct(writer: RunWriter, cluster: Cluster, listener: Listener, work: Work | None = None) -> None:
+    """Carries out the writer's attempt, and any retry that falls to it. `work` only saves reading it back."""
+    conducted = None
     with suppress(SupersededError):
-        while notice := _attempt(RunJournal(writer, listener), work, resume_as):
-            listener(notice)
-            if not resume_as:
-                return
+        while writer.key != conducted:
+            conducted = writer.key
+            if notice := _attempt(RunJournal(writer, listener), cluster, work):
+                listener(notice)
 
 
-def _attempt(journal: RunJournal, work: Work, resume_as: tuple[str, str] | None) -> Entry | None:
+def _attempt(journal: RunJournal, cluster: Cluster, work: Work | None) -> Entry | None:
     """Returns a notice if the run is to resume."""
     writer = journal.writer
     try:
         with journal:
             journal.add(Entry(f"Attempt {writer.key.number} of run {writer.run_id} started."))
-            work(journal)
-    except (FaultError, DatabaseError) as error:
-        return writer.lose(journal.unstored(), str(error), not isinstance(error, NodeLeftError), resume_as)
+            _carry_out(journal, cluster, work)
     except OrchError as error:
+        if isinstance(error, (FaultError, DatabaseError)) and not isinstance(error, DamagedError):
+            return writer.lose(journal.unstored(), str(error), faulted=not isinstance(error, NodeLeftError))
         writer.finish(journal.unstored(), "failed", str(error))
     except (KeyboardInterrupt, SystemExit):
         with suppress(SupersededError):
@@ -41,3 +54,34 @@ def _attempt(journal: RunJournal, work: Work, resume_as: tuple[str, str] | None)
     else:
         writer.finish(journal.unstored(), "succeeded")
     return None
+
+
+def _carry_out(journal: RunJournal, cluster: Cluster, work: Work | None) -> None:
+    assigned = journal.writer.assignment()
+    work = work or restore_work(assigned.kind, assigned.source, assigned.plan_path, assigned.settings)
+    if assigned.settings.nsys:
+        prepare_profiling(assigned.settings.nsys, cluster.owned or bool(assigned.request))
+    placement = _placement(cluster, work, assigned)
+    with events.Subscription(journal.relay, assigned.request.relay) if assigned.request else nullcontext():
+        work.carry_out(AttemptContext(journal, placement, cluster))
+
+
+def _placement(cluster: Cluster, work: Work, assigned: Assignment) -> Placement:
+    if not assigned.seats:
+        return cluster.place(work.subject.ranks, assigned.settings.on_backend(assigned.backend))
+    try:
+        nodes = {node.id: node for node in cluster.nodes()}
+    except ResourceError as error:
+        raise FaultError(str(error)) from None
+    if any(node not in nodes for node, _ in assigned.seats):
+        raise NodeLeftError("A node left the cluster before the run reached it.")
+    return Placement(assigned.backend, tuple((nodes[node], ranks) for node, ranks in assigned.seats))
+
+
+def prepare_profiling(folder: str, agents_share_path: bool) -> None:
+    if agents_share_path and not shutil.which("nsys"):
+        raise UsageError("--nsys needs Nsight Systems, and nsys is not on the PATH. Install it, or add its folder.")
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"--nsys {folder}: cannot create the folder: {error.strerror}. Choose another.") from None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from orch.agents.agent import Agent
 from orch.db.database import Database
 from orch.errors import OrchError
 from orch.orchestrator.cluster.connection import Cluster
@@ -14,8 +15,9 @@ from orch.phrases import counted
 from orch.plans.algorithms import new_plan
 from orch.plans.checker.verdict import examine
 from orch.plans.lowering.lower import lower
-from orch.records import Node, Settings
+from orch.records import Node
 from orch.runtime.installation import require_cupy
+from orch.settings import Settings
 
 _PATIENCE_SECONDS = 20
 _TIMEOUT_SECONDS = 120
@@ -65,7 +67,7 @@ def _exercise(nodes: list[Node], gpus_each: int) -> list[str]:
     placement = Placement("cuda" if gpus_each else "cpu", tuple((node, ranks_each) for node in agents))
     plan = new_plan("allreduce", len(placement.agent_of_rank), "direct")
     with agent_group(placement, _PATIENCE_SECONDS) as group:
-        group.call("load", lower(plan, group.topology, examine(plan)))
+        group.call(Agent.load, lower(plan, group.topology, examine(plan)))
         settings = Settings(iters=1, warmup=0, timeout=_TIMEOUT_SECONDS)
         measurement, *_ = group.measure(plan, _TEST_BYTES, settings, _PATIENCE_SECONDS, settings.timeout)
     if measurement.wrong:

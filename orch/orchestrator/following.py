@@ -12,7 +12,7 @@ from orch.db.database import Database, patiently
 from orch.db.history import find_run
 from orch.db.journal import read_entries
 from orch.db.queue import state_of
-from orch.errors import OrchError
+from orch.errors import OrchError, UsageError
 from orch.journal_entry import Entry
 from orch.orchestrator.service.status import waits_for
 from orch.records import UNFINISHED, Run
@@ -21,6 +21,12 @@ from orch.tracing import events
 _logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.3
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 3, 30
+
+
+def deadline_after(timeout: float | None) -> float:
+    if timeout is not None and not timeout >= 0:
+        raise UsageError(f"--timeout is {timeout:g}. Give a number of seconds.")
+    return time.monotonic() + (math.inf if timeout is None else timeout)
 
 
 def follow(database: Database, run_id: int, listener: Callable[[Entry], None], deadline: float = math.inf) -> Run:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from orch.errors import PlacementError
 from orch.phrases import counted, describe_placement
-from orch.records import Node, Settings
+from orch.records import Node
+from orch.settings import Settings
 
 
 class Placement(NamedTuple):

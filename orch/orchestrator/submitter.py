@@ -10,28 +10,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from orch import processes
-from orch.db.attempts import cancel_run
+from orch.db.attempts import end_run
 from orch.db.creation import NewRun, create_queued, create_refused, create_started
 from orch.db.database import Database
 from orch.db.history import find_run
 from orch.db.location import Location
-from orch.db.queue import Request
 from orch.db.recording import RunWriter
 from orch.db.service import live_service
-from orch.errors import OrchError, UsageError
-from orch.journal_entry import Entry, Outcome, log_entry
-from orch.orchestrator.attempt import conduct
+from orch.db.values import JobRequest
+from orch.errors import UsageError
+from orch.journal_entry import Entry, log_entry
 from orch.orchestrator.following import EventRelay, follow
-from orch.orchestrator.journal import Journal, RunJournal
 from orch.orchestrator.placement import Placement, place
-from orch.orchestrator.work.search import Search, as_subject, validate_on
-from orch.plans.checker.verdict import Checked, examine, refusal
-from orch.plans.collectives import collective_of
-from orch.plans.ir import Plan
-from orch.plans.ranges import require_in_range
-from orch.records import Run, Settings
+from orch.orchestrator.work.interface import Work
+from orch.plans.checker.verdict import refusal
+from orch.records import Run
+from orch.settings import Settings
 from orch.tracing import events
-from orch.tuning.results import Tuning
 
 if TYPE_CHECKING:
     from orch.orchestrator.cluster.connection import Cluster
@@ -49,12 +44,12 @@ class Watcher:
         """Also called for a detached run, which is only queued."""
 
 
-class Desk:
+class Submitter:
     """Queueing imports no Ray, which keeps `--detach` quick."""
 
     def __init__(self, db: Location, address: str | None, detach: bool, watcher: Watcher) -> None:
-        self._database, self._address, self._detach, self._watcher = Database(db), address, detach, watcher
-        self._service = live_service(self._database)
+        self.database, self._address, self._detach, self._watcher = Database(db), address, detach, watcher
+        self._service = live_service(self.database)
         if self._wants_another_cluster():
             if detach:
                 raise UsageError(
@@ -64,7 +59,6 @@ class Desk:
             self._service = None
         self.queues = detach or bool(self._service)
         self._unreported: list[int] = []
-        self._outcomes: dict[int, Outcome] = {}
         self._cleanup = ExitStack()
 
     def _wants_another_cluster(self) -> bool:
@@ -82,9 +76,9 @@ class Desk:
         with self._cleanup:
             if isinstance(error, (KeyboardInterrupt, SystemExit)) and not self._detach:
                 for run_id in reversed(self._unreported):
-                    cancel_run(self._database, run_id, "Its command was interrupted.")
+                    end_run(self.database, run_id, "cancelled", "Its command was interrupted.")
                 for run_id in self._unreported:
-                    self._watcher.ended(find_run(self._database, run_id))
+                    self._watcher.ended(find_run(self.database, run_id))
 
     @cached_property
     def _cluster(self) -> "Cluster":
@@ -98,47 +92,37 @@ class Desk:
             return place(ranks, settings, self._service.nodes, not self._service.joined)
         return self._cluster.place(ranks, settings)
 
-    def submit(self, plan: Plan, settings: Settings, tags: Sequence[str]) -> int:
+    def submit(self, work: Work, tags: Sequence[str] = ()) -> int:
         """Returns a run's id, for `collect`. A request that can never work raises, and leaves no run."""
-        collective_of(plan)
-        checked = examine(plan) if settings.check else None
-        new = NewRun(plan, settings, tags, checked.report if checked else None)
+        new = NewRun(work.subject, work.settings, tags, work.vet(), work.kind)
         if new.report and new.report.verdict == "error":
-            return self._track(create_refused(self._database, new, refusal(new.report)))
-        require_in_range(plan)
-        if not self.queues:
-            return self._run_here(plan, checked, new)
-        return self._queue(new, self.place(plan.ranks, settings) if self._service else None)
+            return self._track(create_refused(self.database, new, refusal(new.report)))
+        if self.queues and not self._service:
+            return self._queue(new, None)
+        work.require_fit(placement := self.place(new.subject.ranks, new.settings))
+        return self._queue(new, placement) if self.queues else self._run_here(work, new, placement)
 
     def _track(self, run_id: int) -> int:
         self._unreported.append(run_id)
         return run_id
 
-    def _run_here(self, plan: Plan, checked: Checked | None, new: NewRun) -> int:
-        from orch.orchestrator.work.observation import prepare_profiling
-        from orch.orchestrator.work.plan_run import Runner
+    def _run_here(self, work: Work, new: NewRun, placement: Placement) -> int:
+        from orch.orchestrator.attempt import conduct, prepare_profiling
 
-        first, process = self.place(plan.ranks, new.settings), processes.identify()
         if new.settings.nsys:
             prepare_profiling(new.settings.nsys, self._cluster.owned)
-        writer = RunWriter(self._database, create_started(self._database, new, first.backend, process))
-        self._track(writer.run_id)
-
-        def work(journal: RunJournal) -> None:
-            retrying = writer.key.number > 1
-            placement = self.place(plan.ranks, new.settings.on_backend(first.backend)) if retrying else first
-            Runner(plan, checked, new.settings, journal).run(self._cluster, placement)
-
-        conduct(writer, work, self._watcher.hear, (first.backend, process))
-        return writer.run_id
+        key = create_started(self.database, new, placement.backend, processes.identify())
+        self._track(key.run_id)
+        conduct(RunWriter(self.database, key), self._cluster, self._watcher.hear, work)
+        return key.run_id
 
     def _queue(self, new: NewRun, placement: Placement | None) -> int:
-        request = Request(
+        request = JobRequest(
             min(logging.INFO, logging.getLogger("orch").getEffectiveLevel()),
             str(Path.cwd()) if new.settings.callbacks else None,
             () if self._detach else tuple(filter(events.subscribed, events.DOMAINS)),
         )
-        run_id = self._track(create_queued(self._database, new, request))
+        run_id = self._track(create_queued(self.database, new, request))
         if not placement:
             _logger.warning("No service is up, so run %d waits for 'orch up'.", run_id)
         elif self._detach:
@@ -148,7 +132,7 @@ class Desk:
     def collect(self, run_id: int) -> Run:
         """Follows a queued run to its end, unless it is detached."""
         followed = self.queues and not self._detach
-        run = self._follow(run_id) if followed else find_run(self._database, run_id)
+        run = self._follow(run_id) if followed else find_run(self.database, run_id)
         self._unreported.remove(run_id)
         self._watcher.ended(run)
         return run
@@ -159,25 +143,5 @@ class Desk:
             def hear(entry: Entry) -> None:
                 relay.hear(entry)
                 self._watcher.hear(entry)
-                if entry.outcome:
-                    self._outcomes[run_id] = entry.outcome
 
-            return follow(self._database, run_id, hear)
-
-    def queue_search(self, search: Search) -> int:
-        placement = self.place(search.first.ranks, search.settings) if self._service else None
-        if placement:
-            validate_on(search, placement)
-        return self._queue(NewRun(as_subject(search), search.settings, kind="search"), placement)
-
-    def tune(self, search: Search) -> Tuning:
-        if not self.queues:
-            from orch.orchestrator.work.tuner import Tuner
-
-            placement = self.place(search.first.ranks, search.settings)
-            return Tuner(search, placement, self._database, Journal(self._watcher.hear)).run(self._cluster)
-        run = self._follow(self.queue_search(search))
-        self._unreported.remove(run.id)
-        if not (outcome := self._outcomes.get(run.id)):
-            raise OrchError(run.error or f"The search, run {run.id}, was cancelled. Run it again to resume.")
-        return search.tuning(outcome.setting, outcome.trials)
+            return follow(self.database, run_id, hear)

@@ -1,5 +1,6 @@
 """What is installed on this machine, and whether machines agree."""
 
+import functools
 import platform
 import socket
 from collections.abc import Mapping
@@ -18,13 +19,18 @@ _PACKAGES = {
 }
 
 
+def _is_installed(module: str) -> bool:
+    return bool(util.find_spec(module.partition(".")[0]) and util.find_spec(module))
+
+
+@functools.cache
 def require_cupy() -> None:
-    if util.find_spec("cupy"):
+    if all(map(_is_installed, ("cupy", "cuda.bindings"))):
         return
     if not nvml.visible_gpu_count():
         raise ResourceError(f"{socket.gethostname()} has no NVIDIA GPU, and this needs one.")
     raise ResourceError(
-        f"{socket.gethostname()} has a GPU, but CuPy is not installed there. In orch's source folder, run "
+        f"{socket.gethostname()} has a GPU, but CuPy or cuda-bindings is missing there. In orch's source folder, run "
         f'pip install ".[cuda{min(13, nvml.driver_cuda_major())}]", or use --backend cpu.'
     )
 

@@ -1,34 +1,18 @@
 """What the driver says about this machine's GPUs. Needs no CUDA context and no CuPy."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import takewhile
-from typing import Any
 
 import pynvml
 
 from orch.errors import ResourceError
-from orch.records import Gpu, Telemetry
-
-_SAMPLE_SECONDS = 0.25
-_THROTTLES = {"its power cap": 0x4, "a hardware slowdown": 0x8, "heat": 0x20 | 0x40, "a power brake": 0x80}
-_READINGS: dict[str, Callable[[Any], int]] = {
-    "sm_mhz": lambda gpu: pynvml.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_SM),
-    "milliwatts": pynvml.nvmlDeviceGetPowerUsage,
-    "celsius": lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
-    "throttles": pynvml.nvmlDeviceGetCurrentClocksThrottleReasons,
-    "ecc_errors": lambda gpu: sum(
-        pynvml.nvmlDeviceGetTotalEccErrors(gpu, kind, pynvml.NVML_VOLATILE_ECC)
-        for kind in (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
-    ),
-    "processes": lambda gpu: len(pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)),
-}
+from orch.records import Gpu
 
 
 @contextmanager
-def _opened() -> Iterator[None]:
+def nvml_opened() -> Iterator[None]:
     pynvml.nvmlInit()
     try:
         yield
@@ -38,7 +22,7 @@ def _opened() -> Iterator[None]:
 
 def visible_gpu_count() -> int:
     try:
-        with _opened():
+        with nvml_opened():
             present: int = pynvml.nvmlDeviceGetCount()
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return 0
@@ -58,13 +42,13 @@ def visible_gpu_count() -> int:
 
 
 def driver_cuda_major() -> int:
-    with _opened():
+    with nvml_opened():
         return int(pynvml.nvmlSystemGetCudaDriverVersion()) // 1000
 
 
 def describe_gpu(pci_bus_id: str) -> Gpu:
     """CUDA and NVML number devices differently, so a GPU is found by its bus id."""
-    with _opened():
+    with nvml_opened():
         handle = pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
         try:
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
@@ -76,46 +60,3 @@ def describe_gpu(pci_bus_id: str) -> Gpu:
             memory,
             pynvml.nvmlSystemGetDriverVersion(),
         )
-
-
-class Sampler:
-    """Watches a GPU from a thread until it is stopped."""
-
-    def __init__(self, uuid: str) -> None:
-        self._uuid = uuid
-        self._samples: list[dict[str, int]] = []
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._thread.start()
-
-    def _watch(self) -> None:
-        with _opened():
-            gpu = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
-            self._samples.append(_sample(gpu))
-            while not self._stopping.wait(_SAMPLE_SECONDS):
-                self._samples.append(_sample(gpu))
-            self._samples.append(_sample(gpu))
-
-    def stop(self) -> Telemetry:
-        self._stopping.set()
-        self._thread.join()
-        seen = {name: [sample[name] for sample in self._samples if name in sample] for name in _READINGS}
-        return Telemetry(
-            uuid=self._uuid,
-            samples=len(self._samples),
-            lowest_sm_mhz=min(seen["sm_mhz"], default=None),
-            highest_sm_mhz=max(seen["sm_mhz"], default=None),
-            peak_watts=max(seen["milliwatts"]) / 1000 if seen["milliwatts"] else None,
-            peak_celsius=max(seen["celsius"], default=None),
-            throttled_by=[name for name, bits in _THROTTLES.items() if any(mask & bits for mask in seen["throttles"])],
-            ecc_errors=seen["ecc_errors"][-1] - seen["ecc_errors"][0] if seen["ecc_errors"] else None,
-            most_processes=max(seen["processes"], default=None),
-        )
-
-
-def _sample(gpu: Any) -> dict[str, int]:
-    sample = {}
-    for name, read in _READINGS.items():
-        with suppress(pynvml.NVMLError):  # not every GPU has every reading
-            sample[name] = read(gpu)
-    return sample

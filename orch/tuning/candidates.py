@@ -10,7 +10,7 @@ from orch.errors import UsageError
 from orch.plans.algorithms import algorithms_for, new_plan
 from orch.plans.ir import Plan
 from orch.plans.layout import PACKET_DATA_BYTES, UNIT, round_up
-from orch.records import Geometry
+from orch.settings import Geometry
 
 _THREADS = (1024, 256)
 _SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)

@@ -1,35 +1,26 @@
-"""The results of tuning one collective in one setting: who wins where, and the file that carries them."""
+"""The results of tuning one collective in one setting: who wins where."""
 
 import functools
-import json
 import math
 import os
 from collections.abc import Callable, Iterable
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from orch.errors import UsageError
-from orch.files import write_file
-from orch.plans.formats.document import parse_document, read_file
+from orch.plans.formats.document import parse_document
 from orch.plans.formats.loader import parse_plan
 from orch.plans.ir import Plan
 from orch.records import Trial
+from orch.settings import Geometry
 from orch.sizes import format_size, parse_size
 from orch.tuning.candidates import matches
+from orch.tuning.file import FORMAT, TuningFile, read_tuning_file, write_tuning_file
 
-FILE_FORMAT = 1
+_MARGIN = 0.98  # a finalist must beat the default by more than the noise between two timings
 REACH = 16  # a result is trusted up to this many times the largest tuned size
-
-
-class _File(msgspec.Struct):
-    orch_tuning: int
-    collective: str
-    ranks: int
-    setting: str
-    trials: list[Trial]
-    plans: dict[str, dict[str, Any]]
 
 
 class SizeRange(NamedTuple):
@@ -42,9 +33,19 @@ def winners(trials: Iterable[Trial]) -> list[Trial]:
     """By size. A candidate that was ever wrong never wins, and one that was timed again beats one that was not."""
     trials = list(trials)
     wrong = {(trial.plan_digest, trial.geometry) for trial in trials if trial.status == "wrong"}
-    right = [trial for trial in trials if trial.time_us and (trial.plan_digest, trial.geometry) not in wrong]
+    right = [t for t in trials if t.status == "ok" and t.time_us and (t.plan_digest, t.geometry) not in wrong]
     right.sort(key=lambda trial: (trial.size_bytes, not trial.chosen, trial.time_us, trial.candidate))
     return [next(group) for _, group in groupby(right, lambda trial: trial.size_bytes)]
+
+
+def winners_by_margin(finalists: Iterable[Trial], default: Geometry) -> list[Trial]:
+    """Among one plan's finalists. Another geometry wins only if it is clearly faster than the default."""
+    trials = {(trial.geometry, trial.size_bytes): trial for trial in finalists}
+    handicapped = (
+        replace(trial, time_us=trial.time_us and trial.time_us * (_MARGIN if trial.geometry == default else 1))
+        for trial in trials.values()
+    )
+    return [trials[winner.geometry, winner.size_bytes] for winner in winners(handicapped)]
 
 
 def best_trial(trials: Iterable[Trial], size: int, dtype: str | None) -> Trial | None:
@@ -72,9 +73,16 @@ class Tuning:
     """Its public attributes are `collective`, `ranks`, `setting`, `trials`, `best` and `save`."""
 
     def __init__(
-        self, collective: str, ranks: int, setting: str, trials: list[Trial], source_of: Callable[[str], bytes]
+        self,
+        collective: str,
+        ranks: int,
+        setting: str,
+        trials: list[Trial],
+        source_of: Callable[[str], bytes],
+        backend: str = "cuda",
     ) -> None:
         self.collective, self.ranks, self.setting, self.trials = collective, ranks, setting, trials
+        self.backend = backend
         self._source_of = source_of
         self.plan: Callable[[str], Plan] = functools.cache(lambda digest: parse_plan(source_of(digest), "a tuned plan"))
 
@@ -102,26 +110,11 @@ class Tuning:
         """Writes the trials and their plans, for `orch.dispatch`."""
         digests = sorted({trial.plan_digest for trial in self.trials if trial.time_us})
         plans = {digest: parse_document(self._source_of(digest), digest) for digest in digests}
-        content = _File(FILE_FORMAT, self.collective, self.ranks, self.setting, self.trials, plans)
-        write_file(path, json.dumps(msgspec.to_builtins(content)).encode() + b"\n")
+        write_tuning_file(
+            path, TuningFile(FORMAT, self.collective, self.ranks, self.setting, self.trials, plans, self.backend)
+        )
 
 
 def load_tuning(path: str | os.PathLike[str]) -> Tuning:
-    data, origin = read_file(path)
-    document = parse_document(data, origin)
-    advice = "Write it again with 'orch best -o'."
-    if document.get("orch_tuning") != FILE_FORMAT:
-        raise UsageError(f"{origin} is not a tuning file, or comes from a newer orch. {advice}")
-    try:
-        content = msgspec.convert(document, _File)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{origin}: the tuning file is damaged: {error}. {advice}") from None
-    if any(trial.time_us and trial.plan_digest not in content.plans for trial in content.trials):
-        raise UsageError(f"{origin}: the tuning file lacks the plan of one of its trials. {advice}")
-    return Tuning(
-        content.collective,
-        content.ranks,
-        content.setting,
-        content.trials,
-        lambda digest: json.dumps(content.plans[digest]).encode(),
-    )
+    file = read_tuning_file(path)
+    return Tuning(file.collective, file.ranks, file.setting, file.trials, file.source_of, file.backend)

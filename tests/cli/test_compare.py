@@ -4,9 +4,9 @@ import io
 import pytest
 
 import orch
-from benchmarks.regressions import read_recording, simulate
-from tests.conftest import cli, cli_json
 from tests.support import stored
+from tests.support.commands import cli, cli_json
+from tests.support.noise import read_recording, simulate
 from tests.support.samples import FAMILIES
 
 TIMES = {1024: 3, 1 << 20: 10, 1 << 28: 1500}

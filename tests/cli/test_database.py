@@ -8,7 +8,6 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -17,17 +16,18 @@ from alembic.migration import MigrationContext
 
 import orch
 from orch.db import tables
-from orch.db.attempts import lose_attempt, start_attempt
+from orch.db.attempts import claim_run, lose_attempt
 from orch.db.database import Database
 from orch.db.recording import RunWriter
 from orch.db.service import announce, live_service
+from orch.db.values import Sampled
 from orch.errors import SupersededError
 from orch.records import Service
-from tests.conftest import cli, cli_json, command
 from tests.support import stored
-from tests.support.samples import DEADLOCK, FAMILIES
+from tests.support.commands import cli, cli_json, command
+from tests.support.samples import DEADLOCK, FAMILIES, FIXTURES
 
-FIXTURES = sorted(Path(__file__).with_name("fixtures").glob("schema_*.sql"))
+SCHEMAS = sorted(FIXTURES.glob("schema_*.sql"))
 both = pytest.mark.usefixtures("either_database")
 
 
@@ -38,13 +38,13 @@ def execute(statement):
 
 def claim(run_id, database=None):
     database = database or Database()
-    with database.transaction() as connection:
-        return start_attempt(database, connection, run_id, "cuda", job="a job", process="elsewhere 1 1")
+    if key := claim_run(database, run_id, "cuda", (), "a job"):
+        RunWriter(database, key).begin("elsewhere 1 1")
+    return key
 
 
 def lose(key):
-    with Database().transaction() as connection:
-        lose_attempt(connection, key, "A node died.")
+    lose_attempt(Database(), key, "A node died.")
     return orch.runs()[0]
 
 
@@ -109,7 +109,11 @@ def test_a_superseded_attempt_writes_nothing_and_retries_run_out():
 @both
 def test_a_runner_that_dies_just_after_a_wrong_result_is_not_retried():
     writer = RunWriter(Database(), claim(orch.submit(FAMILIES["put"], detach=True, retries=5).id))
-    writer.add_results([stored.row(0, 1024, 5) | {"wrong": 3}], [], "It gave a wrong result.")
+    writer.add_results(
+        [Sampled(0, orch.Result(size_bytes=1024, dtype="float16", inplace=True, wrong=3))],
+        [],
+        "It gave a wrong result.",
+    )
     assert (lose(writer.key).state, orch.runs()[0].error) == ("failed", "It gave a wrong result.")
 
 
@@ -125,7 +129,7 @@ def test_any_reader_ends_an_attempt_or_a_service_that_has_fallen_silent():
     assert announce(Database(), rival) and not announce(Database(), remote)
 
 
-@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("fixture", SCHEMAS, ids=lambda path: path.stem)
 def test_a_database_of_each_schema_opens_whole_and_takes_new_runs(fixture, database, tmp_path):
     def contents(columns=None):
         with closing(sqlite3.connect(database)) as connection:
@@ -152,7 +156,7 @@ def test_a_database_of_each_schema_opens_whole_and_takes_new_runs(fixture, datab
 
 
 def test_there_is_a_fixture_of_the_current_schema():
-    assert FIXTURES[-1].stem == f"schema_{tables.REVISION}"
+    assert SCHEMAS[-1].stem == f"schema_{tables.REVISION}"
 
 
 def test_a_file_that_is_no_database_is_left_alone(tmp_path):
@@ -163,7 +167,7 @@ def test_a_file_that_is_no_database_is_left_alone(tmp_path):
 
 def test_a_file_that_cannot_grow_gives_a_clear_error_and_keeps_what_it_had(database, saved):
     stored.store({1024: 5})
-    before, limit = orch.runs(), database.stat().st_size
+    before, limit = orch.runs(), 1 << 15  # room for SQLite's index of its log, and for little in the log
     done = subprocess.run(
         command("submit", saved(orch.new_plan("allreduce", 16, "twoshot")), "--detach", "--no-check"),
         capture_output=True,

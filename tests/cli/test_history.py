@@ -4,7 +4,6 @@ import csv
 import io
 import re
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -13,11 +12,11 @@ import orch
 from orch.db import tables
 from orch.db.database import Database
 from orch.db.readonly import VIEWS, run_query
-from orch.db.traces import trace_row
-from tests.conftest import cli, cli_json
+from orch.db.traces import pack_trace
 from tests.support import stored
+from tests.support.commands import cli, cli_json
 from tests.support.notation import reread
-from tests.support.samples import DEADLOCK, FAMILIES
+from tests.support.samples import DEADLOCK, DOCS, FAMILIES
 from tests.support.tracing import trace_of
 
 pytestmark = pytest.mark.usefixtures("either_database")
@@ -72,7 +71,7 @@ def test_a_name_with_control_characters_is_stored_and_found():
 
 
 def test_the_views_have_their_documented_columns_and_answer_a_question():
-    manual = Path(__file__).parents[1].joinpath("docs", "history.md").read_text()
+    manual = (DOCS / "history.md").read_text()
     documented = {view: re.findall(r"`(\w+)`", line) for view, line in re.findall(r"\| `(v_\w+)` \|.*\|(.*)\|", manual)}
     assert documented == {view: run_query(Database(), f"SELECT * FROM {view}", 9)[0] for view in VIEWS}
     stored.store({1024: 4, 2048: 8}, tags=["x"])
@@ -117,7 +116,7 @@ def test_sql_changes_nothing(tmp_path, database):
 
 def test_prune_shows_first_and_spares_tagged_recent_and_unfinished_runs():
     writer = stored.start(trace=True)
-    writer.add_results([stored.row(0, 1024, 5)], [trace_row(trace_of(FAMILIES["put"], 1024, "cpu"), [])])
+    writer.add_results([stored.row(0, 1024, 5)], [pack_trace(trace_of(FAMILIES["put"], 1024, "cpu"), [])])
     writer.finish([], "succeeded")
     tagged, queued = stored.store({1024: 5}, tags=["keep"]), orch.submit(FAMILIES["put"], detach=True).id
     recent = stored.store({1024: 5})

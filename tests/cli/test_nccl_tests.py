@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import orch
 from orch.db.database import Database
 from orch.importers.nccl_tests.importing import Given, read_tests, store_test
-from tests.conftest import cli, cli_json
 from tests.support import stored
+from tests.support.commands import cli, cli_json
 
 SAMPLES = Path(os.environ.get("ORCH_NCCL_TESTS_SAMPLES", "ORCH_NCCL_TESTS_SAMPLES is not set"))
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="set ORCH_NCCL_TESTS_SAMPLES to real logs")

@@ -5,8 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 import orch
-from orch.records import Settings
-from tests.conftest import cli, cli_json
+from orch.settings import Settings
+from tests.support.commands import cli, cli_json, cli_process
 from tests.support.in_process import measure_in_process
 from tests.support.notation import reread
 from tests.support.samples import (
@@ -83,7 +83,7 @@ def test_show_gives_traffic_scratch_and_ops(saved):
 def test_a_hostile_name_stays_text_in_the_terminal_and_the_drawing(saved, tmp_path):
     name = "[bold]<script>&\x1b[2J"
     path = saved(reread(replace(DEADLOCK, name=f"{name}é")))
-    done = cli("plan", "show", path, "-o", tmp_path / "plan.svg", PYTHONIOENCODING="ascii")
+    done = cli_process("plan", "show", path, "-o", tmp_path / "plan.svg", PYTHONIOENCODING="ascii")
     assert "[bold]<script>&\\x1b[2J" in done.stdout
     texts = [element.text for element in ElementTree.parse(tmp_path / "plan.svg").iter() if element.text]
     assert texts[0].startswith("[bold]<script>&")

@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-from tests.conftest import cli, ray_cluster
+from tests.support.commands import cli
 from tests.support.samples import FAMILIES
+from tests.support.servers import ray_cluster
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,9 @@ import pytest
 
 import orch
 from orch.tracing import events
-from tests.conftest import cli, cli_json, ray_cluster
+from tests.support.commands import cli, cli_json
 from tests.support.samples import DEADLOCK, FAMILIES
+from tests.support.servers import ray_cluster
 
 QUICK = {"backend": "cpu", "iters": 1, "warmup": 1}
 FLAGS = ("--backend", "cpu", "--iters", 1, "--size", "4K")

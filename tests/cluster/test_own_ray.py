@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import orch
-from tests.conftest import cli, cli_json, command
+from tests.support.commands import cli, cli_json, cli_process, command
 from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -19,7 +19,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 def test_the_main_job_runs_and_is_shown_and_rerun(tmp_path):
     (user_home := tmp_path / "home").mkdir()
-    done = cli("submit", EXAMPLES / "allreduce_direct_n16.json", "--gpus", 16, HOME=str(user_home), **NO_GPU)
+    done = cli_process("submit", EXAMPLES / "allreduce_direct_n16.json", "--gpus", 16, HOME=str(user_home), **NO_GPU)
     assert "16 ranks on the CPU back end" in done.stderr.splitlines()[0]
     assert list(user_home.iterdir()) == []
     shown = cli("show", "last").stdout

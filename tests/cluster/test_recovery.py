@@ -7,12 +7,12 @@ import subprocess
 import pytest
 
 import orch
-from benchmarks.faults import Trial
-from benchmarks.queue import PLAN, QUICK, gate
 from orch import processes
-from tests.conftest import cli, cli_json, command, ray_cluster
 from tests.support import servers
-from tests.support.servers import descendants, eventually, named, ray_nodes, service_family
+from tests.support.commands import cli, cli_json, command
+from tests.support.faults import FaultTrial
+from tests.support.queueing import PLAN, QUICK, gate
+from tests.support.servers import descendants, eventually, named, ray_cluster, ray_nodes, service_family
 
 TWO_SIZES = (*QUICK, "--size", "4K")
 
@@ -31,7 +31,7 @@ def test_seeded_faults_lose_duplicate_and_strand_no_run(postgres, monkeypatch):
     monkeypatch.setenv("ORCH_DB_URL", postgres.new_database())
     kinds = ["dispatcher", "postgres", "agent", "node"]  # a dead runner has its own test
     with ray_nodes() as nodes:
-        runs = Trial(7, nodes, postgres).run(kinds, longest_pause_s=3)
+        runs = FaultTrial(7, nodes, postgres).run(kinds, longest_pause_s=3)
         assert named(descendants(), "gcs_server"), "down stopped a cluster that it had only joined"
     assert sum(len(run.attempts) for run in runs) > len(runs)
 

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 import orch
 from orch.library.dispatching import current
-from orch.records import Geometry
-from tests.conftest import cli, cli_json, ray_cluster
+from orch.settings import Geometry
+from tests.support.commands import cli, cli_json
 from tests.support.notation import reread
 from tests.support.samples import CORPUS, DEADLOCK, FAMILIES, WRONG_FROM_8K, needs_corpus
+from tests.support.servers import ray_cluster
 
 QUICK = ("--backend", "cpu", "--iters", 1, "--warmup", 0)
 

@@ -14,13 +14,14 @@ import pytest
 from msgspec.structs import replace
 
 import orch
-from benchmarks.queue import PLAN, QUICK, crowd, gate
 from orch.orchestrator.cluster.private_ray import environment
-from tests.conftest import browser_page, cli, cli_json, command, new_database
 from tests.support import servers
+from tests.support.commands import cli, cli_json, command
 from tests.support.notation import reread
+from tests.support.programs import browser_page
+from tests.support.queueing import PLAN, QUICK, crowd, gate
 from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES, LARGE
-from tests.support.servers import eventually, named, service_family
+from tests.support.servers import eventually, named, new_database, service_family
 
 WRONG = EXAMPLES / "findings" / "wrong-result.json"
 THREE_SIZES = (*QUICK, "--size", "2K", "--size", "4K")

@@ -1,7 +1,7 @@
 import pytest
 
 import orch
-from orch.records import Settings
+from orch.settings import Settings
 from tests.support.in_process import measure_in_process
 from tests.support.samples import BUILT_INS
 

@@ -6,8 +6,8 @@ from orch.plans.checker.verdict import examine
 from orch.plans.layout import usable_size
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
-from orch.records import Settings
 from orch.runtime.transport import Alone
+from orch.settings import Settings
 from tests.support.samples import ODD_SIZE, RUNS, each, sample, varied, within_bounds
 
 pytestmark = pytest.mark.gpu

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import orch
-from benchmarks.soak import wrong_elements
 from orch.agents.agent import Agent
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
-from orch.records import Geometry, Settings
 from orch.runtime.transport import Alone
+from orch.settings import Geometry, Settings
 from tests.support.in_process import measure_in_process
 from tests.support.notation import GOODBYE, HELLO, plan_of
 from tests.support.samples import DEADLOCK, DTYPES, EXAMPLES, FAMILIES, WRONG_FROM_8K
+from tests.support.soak import wrong_elements
 
 pytestmark = pytest.mark.gpu
 APART = Topology((0, 1), (0, 0))

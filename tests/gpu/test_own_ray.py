@@ -3,7 +3,7 @@ import re
 import pytest
 
 import orch
-from tests.conftest import cli, cli_json
+from tests.support.commands import cli, cli_json
 from tests.support.samples import CORPUS, DEADLOCK, EXAMPLES, FAMILIES, needs_corpus
 
 pytestmark = pytest.mark.gpu

@@ -1,11 +1,11 @@
 import pytest
 
 import orch
-from benchmarks.cancel import cancel_hung_kernel
 from orch import processes
 from orch.orchestrator.cluster.private_ray import environment
-from tests.conftest import cli_json
 from tests.support import servers
+from tests.support.commands import cli_json
+from tests.support.hung_kernel import cancel_hung_kernel
 from tests.support.samples import FAMILIES
 
 pytestmark = pytest.mark.gpu

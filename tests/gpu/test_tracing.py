@@ -5,7 +5,7 @@ import pytest
 import orch
 from orch.analysis.explanation import explain
 from orch.plans.lowering.program import Topology
-from tests.conftest import cli, cli_json
+from tests.support.commands import cli, cli_json
 from tests.support.samples import FAMILIES
 from tests.support.tracing import assert_causal, assert_one_span_for_each_op, delayed, trace_of
 

@@ -3,6 +3,7 @@
 import pytest
 
 import orch
+from orch.agents.agent import Agent
 from orch.db.database import Database
 from orch.db.traces import load_trace
 from orch.orchestrator.cluster.connection import Cluster
@@ -11,9 +12,10 @@ from orch.plans.collectives import COLLECTIVES
 from orch.plans.layout import usable_size
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
-from orch.records import Settings
-from tests.conftest import cli, cli_json, gpu_node, ray_cluster
+from orch.settings import Settings
+from tests.support.commands import cli, cli_json
 from tests.support.samples import CORPUS, FAMILIES, ODD_SIZE, TWO_NODE, needs_corpus, within_bounds
+from tests.support.servers import gpu_node, ray_cluster
 from tests.support.tracing import assert_causal
 
 pytestmark = pytest.mark.gpu
@@ -53,9 +55,9 @@ def test_every_two_node_sample_and_plans_for_one_node_cross_through_nccl():
         sizes = [usable_size(plan, within_bounds(plan, ODD_SIZE), 2) for plan in plans]
         for plan in plans:
             halves = tuple(2 * rank // plan.ranks for rank in range(plan.ranks))
-            group.call("load", lower(plan, Topology(halves, group.topology.island_of_agent), None))
+            group.call(Agent.load, lower(plan, Topology(halves, group.topology.island_of_agent), None))
         work = [(plan.digest, size, settings.geometry) for plan, size in zip(plans, sizes, strict=True)]
-        group.call("compile_ahead", work, settings.dtype)
+        group.call(Agent.compile_ahead, work, settings.dtype)
         for plan, size in zip(plans, sizes, strict=True):
             measurement, *_ = group.measure(plan, size, settings, 20, 60)
             assert (measurement.fault, measurement.crossing_bytes > 0) == ("", True), plan.origin

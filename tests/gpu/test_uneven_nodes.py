@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.conftest import cli, cli_json, gpu_node, ray_cluster
+from tests.support.commands import cli, cli_json
 from tests.support.samples import CORPUS, needs_corpus
+from tests.support.servers import gpu_node, ray_cluster
 
 pytestmark = pytest.mark.gpu
 

@@ -13,7 +13,7 @@ from orch.plans.ir import Plan
 from orch.plans.layout import usable_size
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
-from orch.records import Settings
+from orch.settings import Settings
 
 T = TypeVar("T")
 # Set before CUDA starts. Otherwise one rank's kernel can queue behind another's that waits for it.

@@ -13,7 +13,8 @@ from tests.support.notation import GOODBYE, HELLO, plan_of
 
 CORPUS = Path(os.environ.get("ORCH_PLAN_CORPUS", "ORCH_PLAN_CORPUS is not set"))
 LARGE = bool(os.environ.get("ORCH_TEST_LARGE"))  # adds what would take CI past its time
-EXAMPLES = Path(__file__).parents[1] / "examples"
+ROOT = Path(__file__).parents[2]
+EXAMPLES, DOCS, FIXTURES = ROOT / "examples", ROOT / "docs", ROOT / "tests" / "fixtures"
 DTYPES = ("float16", "bfloat16", "float32", "int32", "uint32")
 ODD_SIZE = 100_003 * 6
 

@@ -1,4 +1,4 @@
-"""Real Ray clusters, PostgreSQL servers and orch services on loopback, for benchmarks and tests."""
+"""Real Ray clusters, PostgreSQL servers and orch services on loopback."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import secrets
 import shutil
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,16 +17,9 @@ import psutil
 
 from orch import processes
 from orch.orchestrator.service.config import ServiceFolder
+from tests.support.commands import cli_process
 
 T = TypeVar("T")
-ORCH = (sys.executable, "-m", "orch")
-
-
-def orch_output(*arguments: object) -> str:
-    done = subprocess.run([*ORCH, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"orch {arguments[0]} ended with status {done.returncode}: {done.stderr}")
-    return done.stdout
 
 
 def eventually(find: Callable[[], T | None], seconds: float = 180) -> T:
@@ -162,11 +154,28 @@ def named(candidates: list[psutil.Process], text: str) -> list[psutil.Process]:
 @contextmanager
 def service(*options: object) -> Iterator[dict[str, Any]]:
     """For the ORCH_HOME and ORCH_DB_URL of the moment. Raises if a process outlives `down`."""
-    started = json.loads(orch_output("up", "--json", "--dashboard-port", 0, *options))
+    started = json.loads(cli_process("up", "--json", "--dashboard-port", 0, *options).stdout)
     try:
         yield started
     finally:
         family = service_family() if ServiceFolder().keeper.exists() else []
-        orch_output("down")
+        cli_process("down")
     if left := list(filter(processes.still_runs, family)):
         raise RuntimeError(f"these outlived down: {left}")
+
+
+@contextmanager
+def ray_cluster(*nodes):
+    with ray_nodes() as cluster:
+        for node in nodes:
+            cluster.add(node)
+        yield cluster.address
+
+
+def gpu_node(claims=1, device="0"):
+    """A node that takes one GPU for several."""
+    return {"num_gpus": claims, "env": {"CUDA_VISIBLE_DEVICES": ",".join([device] * claims)}}
+
+
+def new_database(kind, request, folder):
+    return request.getfixturevalue("postgres").new_database() if kind == "postgres" else f"sqlite:///{folder}/orch.db"

@@ -6,8 +6,10 @@ import orch
 from orch import processes
 from orch.db.creation import NewRun, create_started
 from orch.db.database import Database
-from orch.db.recording import RunWriter, result_row
-from orch.records import AgentInfo, Gpu, Settings
+from orch.db.recording import RunWriter
+from orch.db.values import Sampled
+from orch.records import AgentInfo, Gpu
+from orch.settings import Settings
 from tests.support.samples import FAMILIES
 
 
@@ -37,7 +39,7 @@ def row(position, size, time_us, scatter=0.001):
         samples=21,
         agent_times_us=tuple(map(statistics.median, by_agent)),
     )
-    return result_row(position, result, by_agent)
+    return Sampled(position, result, by_agent)
 
 
 def store(times, agents=None, scatter=0.001, state="succeeded", **options):

@@ -1,7 +1,7 @@
 import pytest
 
 import orch
-from tests.conftest import cli, cli_json
+from tests.support.commands import cli, cli_json
 from tests.support.notation import GOODBYE, HELLO, plan_of
 from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES, MANIFEST, WRONG_FROM_8K, each, needs_corpus, sample
 

@@ -4,7 +4,7 @@ import pytest
 
 import orch
 from orch.library.dispatching import current
-from orch.records import Geometry
+from orch.settings import Geometry
 from orch.tuning.candidates import Space, candidates
 
 PLANS = {algo: orch.new_plan("allreduce", 4, algo) for algo in ("ring", "direct", "twoshot")}

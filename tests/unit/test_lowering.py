@@ -4,7 +4,7 @@ import orch
 from orch.plans.checker.verdict import examine
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Exchange, Topology
-from orch.records import Settings
+from orch.settings import Settings
 from tests.support.in_process import measure_in_process
 from tests.support.notation import GOODBYE, HELLO, plan_of
 from tests.support.samples import (

@@ -2,8 +2,9 @@ import pytest
 
 import orch
 from orch.orchestrator.placement import place
-from orch.records import Node, Settings
+from orch.records import Node
 from orch.runtime.installation import version_conflicts
+from orch.settings import Settings
 
 
 def node(name, gpus, free=None):

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from orch.db.queue import QueuedRun, RunningRun
 from orch.orchestrator.service.order import arrange, unclaimed
-from orch.records import Node, Settings
+from orch.records import Node
+from orch.settings import Settings
 
 
 def node(name, gpus=8, free=8):
@@ -23,7 +24,7 @@ def waiting(run_id, ranks, backend=None, **settings):
 def running(run, placement, placed=False):
     fields = {name: getattr(run, name) for name in QueuedRun.__struct_fields__} | {"backend": placement.backend}
     seats = [(each.id, ranks) for each, ranks in placement.seats]
-    return RunningRun(**fields, number=1, job="", seats=seats, placed=placed, process=None, request=None, sizes_done=0)
+    return RunningRun(**fields, number=1, job="", seats=seats, placed=placed, process=None, sizes_done=0)
 
 
 def reasons(queue, nodes):

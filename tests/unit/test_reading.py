@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import orch
 from orch.plans.formats import limits
 from orch.plans.formats.loader import parse_plan
-from tests.conftest import cli
+from tests.support.commands import cli
 from tests.support.oracle import assert_right, random_inputs
 from tests.support.samples import FAMILIES, MANIFEST, each, sample
 

@@ -19,7 +19,7 @@ from orch.errors import ResourceError, UnsupportedError
 from orch.plans.ir import USER_BUFFERS
 from orch.plans.layout import Layout
 from orch.plans.lowering.program import Program
-from orch.records import Geometry, Gpu
+from orch.records import Gpu
 from orch.runtime import nvml
 from orch.runtime.cuda.compiled import CompiledProgram
 from orch.runtime.cuda.executor import CudaExecutor
@@ -28,6 +28,7 @@ from orch.runtime.cuda.launching import explained_cuda_errors
 from orch.runtime.cuda.memory import require_free
 from orch.runtime.cuda.nccl import nccl_environment, nccl_library
 from orch.runtime.transport import Transport, agreed
+from orch.settings import Geometry
 
 
 def _nvrtc_version() -> str:

@@ -9,12 +9,13 @@ import numpy as np
 from cupy.cuda import runtime
 
 from orch.agents.measure import Mismatch
-from orch.agents.pattern import POISON, Pattern, numpy_type
+from orch.agents.pattern import POISON, Pattern
 from orch.dtypes import DataType
 from orch.kernels.render import render_pattern
 from orch.plans.collectives import collective_of, held_buffers, part_offset
 from orch.plans.ir import USER_BUFFERS, Buffer, Plan
 from orch.plans.layout import Layout, ceil_div
+from orch.runtime.cpu.arithmetic import numpy_type
 from orch.runtime.cuda.executor import CudaExecutor
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import load_module

@@ -44,7 +44,7 @@ def _series(run: Run) -> list[tuple[str, list[Result]]]:
     """An import has a line for each data type and placement of its buffers."""
 
     def key(result: Result) -> tuple[str, bool]:
-        return (result.dtype, result.inplace) if run.kind == "import" else ("", False)
+        return (result.dtype, result.inplace) if run.traits.is_imported else ("", False)
 
     timed = sorted(
         (each for each in run.results if (each.time_us or 0) > 0), key=lambda each: (key(each), each.size_bytes)

@@ -14,7 +14,8 @@ from orch.analysis.report import charts
 from orch.analysis.run_facts import facts_of, gpu_warnings, placement_of, result_table
 from orch.analysis.timeline import draw_timeline
 from orch.db.database import Database
-from orch.db.history import runs_of_plan
+from orch.db.filters import Filters
+from orch.db.history import select_runs
 from orch.db.traces import load_trace, traced_sizes
 from orch.db.trials import stored_tunings
 from orch.errors import UsageError
@@ -38,7 +39,8 @@ def _trends(database: Database, runs: Sequence[Run], colours: charts.Colours) ->
     covered: set[int] = set()
     for run in runs:
         if run.id not in covered:
-            history = {each.id: each for each in (*runs_of_plan(database, run.plan_digest, _TREND_RUNS), *runs)}
+            earlier = select_runs(database, Filters(plan=run.plan_digest, state="succeeded"), _TREND_RUNS)
+            history = {each.id: each for each in (*earlier, *runs)}
             like = [each for each in history.values() if each.plan_digest == run.plan_digest and are_alike(run, each)]
             covered |= {each.id for each in like}
             if len(like) > 1:

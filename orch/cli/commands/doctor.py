@@ -1,6 +1,6 @@
 """The command that tests an installation."""
 
-from orch.cli.common import Json, options
+from orch.cli.common import Json, cancel_on_termination, options
 from orch.cli.output import print_json, say
 
 
@@ -12,6 +12,7 @@ def doctor(as_json: Json = False) -> int:
       orch doctor
       orch doctor --address auto
     """
+    cancel_on_termination()
     from orch.orchestrator.doctor import diagnose
 
     healthy = True

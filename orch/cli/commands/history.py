@@ -1,16 +1,16 @@
 """The commands that read stored runs."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orch.cli.common import Csv, Json, RunReference, options, require_one_format
+from orch.cli.common import Csv, Json, OptionGroup, RunReference, options, require_one_format
 from orch.cli.output import notice, print_csv, print_json, print_table
 from orch.cli.views.run import print_run
+from orch.errors import DamagedError
+from orch.kinds import KINDS
 from orch.phrases import figure
 from orch.records import Run
 
@@ -36,11 +36,16 @@ class FilterOptions:
     until: Annotated[
         str | None, typer.Option("--until", "--older-than", metavar="TIME", help="Before this age or date.")
     ] = None
+    kind: Annotated[str | None, typer.Option(metavar="NAME", help=f"One of {', '.join(KINDS)}.")] = None
+    id: Annotated[int | None, typer.Option(metavar="N", help="Only this run.")] = None
 
     def filters(self) -> "Filters":
         from orch.db.filters import Filters
 
         return Filters(**vars(self))
+
+
+Filtered = Annotated[FilterOptions, OptionGroup.of(FilterOptions)]
 
 
 def _row(run: Run) -> list[object]:
@@ -62,11 +67,11 @@ def print_run_table(found: Iterable[Run]) -> int:
 
 
 def runs(
-    chosen: FilterOptions,
+    chosen: Filtered,
     limit: Annotated[int, typer.Option(metavar="N", help="Show the newest N, or all with 0.")] = 50,
     as_json: Json = False,
     as_csv: Csv = False,
-) -> None:
+) -> int:
     """List stored runs, newest first.
 
     \b
@@ -75,20 +80,25 @@ def runs(
       orch runs --collective allreduce --gpu H100 --since 7d --json
     """
     from orch.db.database import Database
-    from orch.db.history import select_runs
+    from orch.db.history import read_runs, select_ids
 
     require_one_format(as_json, as_csv)
-    found = select_runs(Database(options.db), chosen.filters().conditions(), limit + 1 if limit > 0 else limit or None)
-    shown = islice(found, min(limit, sys.maxsize) if limit > 0 else None)
+    database = Database(options.db)
+    ids = select_ids(database, chosen.filters(), limit + 1 if limit > 0 else limit or None)
+    damaged: list[DamagedError] = []
+    shown = read_runs(database, ids[: limit or None], lambda _, error: damaged.append(error))
     if as_json:
         for run in shown:
             print_json(run)
     elif as_csv:
         print_csv([*_COLUMNS, "peak_busbw_gbps", "started", "tags"], map(_row, shown))
-    elif not print_run_table(shown):
+    elif not print_run_table(shown) and not damaged:
         notice("No runs match. 'orch submit PLAN' starts one.")
-    if next(found, None) and not options.quiet:
+    if 0 < limit < len(ids) and not options.quiet:
         notice(f"These are the newest {limit}. --limit 0 shows all.")
+    for error in damaged:
+        notice(f"error: {error}")
+    return int(bool(damaged))
 
 
 def show(

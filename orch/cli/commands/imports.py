@@ -31,7 +31,7 @@ def npkit(
     """
     from orch.db.database import Database
     from orch.importers.npkit.importing import import_npkit
-    from orch.options import check_tags
+    from orch.settings import check_tags
 
     check_tags(tag or [])
     RunPrinter(as_json).print(import_npkit(folder, header, tag or [], Database(options.db)))
@@ -53,7 +53,7 @@ def nccl_tests(
     from orch.db.database import Database
     from orch.db.history import find_run
     from orch.importers.nccl_tests.importing import Given, read_tests, store_test
-    from orch.options import check_tags
+    from orch.settings import check_tags
 
     check_tags(tag or [])
     given, database = Given(collective, gpus).checked(), Database(options.db)

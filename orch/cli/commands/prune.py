@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from orch.cli.commands.history import FilterOptions, print_run_table
+from orch.cli.commands.history import Filtered, FilterOptions, print_run_table
 from orch.cli.common import Json, options
 from orch.cli.output import notice, print_json, say
 from orch.errors import DatabaseError
@@ -16,7 +16,7 @@ _RUNS_SHOWN = 20
 
 
 def prune(
-    chosen: FilterOptions,
+    chosen: Filtered,
     traces: Annotated[bool, typer.Option("--traces", help="Remove only the runs' traces.")] = False,
     tagged: Annotated[bool, typer.Option("--tagged", help="Include runs that have a tag.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove them without asking.")] = False,

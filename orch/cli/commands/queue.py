@@ -1,7 +1,5 @@
 """The commands that act on queued and running runs."""
 
-import math
-import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,7 +7,6 @@ import typer
 from orch.cli.common import Json, RunReference, RunReferences, for_each, options
 from orch.cli.output import print_json, say
 from orch.cli.views.run import RunPrinter
-from orch.errors import UsageError
 
 if TYPE_CHECKING:
     from orch.journal_entry import Entry
@@ -27,16 +24,13 @@ def wait(
       orch submit plan.json --detach && orch wait last
     """
     from orch.db.database import Database
-    from orch.db.history import find_run
-    from orch.orchestrator.following import follow
+    from orch.db.history import find_run_id
+    from orch.orchestrator.following import deadline_after, follow
 
-    if timeout is not None and not timeout >= 0:
-        raise UsageError(f"--timeout is {timeout:g}. Give a number of seconds.")
-    database, printer = Database(options.db), RunPrinter(as_json)
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    deadline, database, printer = deadline_after(timeout), Database(options.db), RunPrinter(as_json)
     # All are looked up first, since `last` and tags move on as others submit.
     ids: list[int] = []
-    unknown = for_each(runs, lambda run: ids.append(find_run(database, run).id))
+    unknown = for_each(runs, lambda run: ids.append(find_run_id(database, run)))
 
     def wait_for(run_id: int) -> int:
         printer.print(run := follow(database, run_id, lambda _: None, deadline))
@@ -76,7 +70,7 @@ def logs(
       orch logs last --follow
     """
     from orch.db.database import Database
-    from orch.db.history import find_run
+    from orch.db.history import find_run_id
     from orch.db.journal import read_entries
     from orch.orchestrator import following
 
@@ -88,7 +82,7 @@ def logs(
                 say(f"{entry.at.astimezone():%Y-%m-%d %H:%M:%S} {line}")
 
     database = Database(options.db)
-    run_id = find_run(database, run).id
+    run_id = find_run_id(database, run)
     if follow:
         following.follow(database, run_id, print_entry)
     else:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orch.cli.common import Json, options
+from orch.cli.common import Json, cancel_on_termination, options
 from orch.cli.output import notice, print_json, print_table, say
 from orch.errors import UsageError
 from orch.phrases import counted
@@ -32,6 +32,7 @@ def up(
       orch up
       orch up --address auto
     """
+    cancel_on_termination()
     import msgspec
 
     from orch import processes
@@ -112,6 +113,10 @@ def _print_service(service: "Service", state: str) -> None:
     say(f"The service {state} on {service.host}, on {origin} at {service.address}, with {size}.")
     if service.is_silent:
         notice(f"warning: its dispatcher has not reported for {service.silent_s:.0f} s. See service/log in ORCH_HOME.")
+    if service.trouble:
+        notice(f"warning: its dispatcher is in trouble. {service.trouble}")
+    if service.restarts:
+        say(f"Restarts:  {service.restarts:,}, the last at {service.last_restart}")
     say(f"Dashboard: {service.dashboard}")
     say(f"Metrics:   {service.metrics}")
 

@@ -1,5 +1,7 @@
 """The command that runs a user's query."""
 
+import json
+import math
 from datetime import datetime
 from decimal import Decimal
 from typing import Annotated
@@ -14,7 +16,9 @@ from orch.errors import UsageError
 def _plain(value: object) -> object:
     """The same on both databases, as far as their types allow."""
     if isinstance(value, Decimal):
-        return int(value) if value.is_finite() and value == value.to_integral_value() else float(value)
+        value = int(value) if value.is_finite() and value == value.to_integral_value() else float(value)
+    if isinstance(value, float) and not math.isfinite(value):  # JSON has no number for it
+        return json.dumps(value)
     if isinstance(value, datetime):
         return value.isoformat(" ", "microseconds")
     if isinstance(value, bytes):

@@ -6,7 +6,7 @@ import typer
 
 from orch.cli.common import Csv, Json, cancel_on_termination, for_each, options
 from orch.cli.output import notice, print_json, say
-from orch.cli.run_options import Detach, Gpus, RunOptions
+from orch.cli.run_options import Detach, Gpus, TuneSettings
 from orch.errors import OrchError, UsageError
 from orch.sizes import parse_size
 
@@ -31,7 +31,7 @@ def tune(
         list[str],
         typer.Argument(metavar="PLAN|COLLECTIVE", help="Plans, or a collective for its built-in algorithms."),
     ],
-    shared: RunOptions,
+    settings: TuneSettings,
     gpus: Gpus = None,
     threads: Annotated[str | None, typer.Option(metavar="T,T", help="The block sizes to try.")] = None,
     split: Annotated[str | None, typer.Option(metavar="K,K", help="The splits to try.")] = None,
@@ -41,7 +41,6 @@ def tune(
     sort: Annotated[bool, typer.Option("--sort", help="Rank the trials at the end.")] = False,
     budget: Annotated[float | None, typer.Option(metavar="S", help="Start no trial after S seconds.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Measure stored trials again, instead of resuming.")] = False,
-    timeout: Annotated[float | None, typer.Option(metavar="S", help="Fail a trial after S seconds.")] = None,
     detach: Detach = False,
     as_json: Json = False,
     as_csv: Csv = False,
@@ -54,31 +53,31 @@ def tune(
       orch tune plan.json -b 1K -e 16M -f 4 --threads 256,1024 --split 1,4
       orch tune allgather --gpus 4 --pattern 'ring*' --list
     """
+    cancel_on_termination()
     from orch.cli.views.trials import TrialPrinter
-    from orch.orchestrator.submitter import Desk
+    from orch.orchestrator.submitter import Submitter
     from orch.orchestrator.work.search import make_searches, make_space, require_winner, resolve_target
 
-    settings = shared.settings(timeout=timeout)
     space = make_space(_numbers("--threads", threads), _numbers("--split", split), _listed(packet), pattern)
     resolved: list[Plan | str] = []
     unreadable = for_each(targets, lambda target: resolved.append(resolve_target(target, gpus)))
     searches = make_searches(resolved, gpus, settings, space, budget, fresh)
-    printer = TrialPrinter(as_json, as_csv, sort)
-    cancel_on_termination()
-    with Desk(options.db, options.address, detach, printer) as desk:
+    printer = TrialPrinter(as_json, as_csv, sort, detach)
+    with Submitter(options.db, options.address, detach, printer) as submitter:
 
         def search_one(search: "Search") -> None:
             if detach and not list_only:
-                desk.collect(desk.queue_search(search))
+                submitter.collect(submitter.submit(search))
                 return
-            names = [each.name for each in search.candidates(desk.place(search.first.ranks, settings))]
+            names = [each.name for each in search.candidates(submitter.place(search.first.ranks, settings))]
             if list_only:
                 for name in names:
                     print_json({"candidate": name}) if as_json else say(name)
                 return
             printer.begin(names)
-            printer.end(tuning := desk.tune(search), search.plans)
-            require_winner(tuning)
+            tuning = search.tuning_of(submitter.database, submitter.collect(submitter.submit(search)))
+            printer.end(tuning, search.plans)
+            require_winner(tuning.trials)
 
         return max(unreadable, for_each(searches, search_one))
 

@@ -2,7 +2,7 @@
 
 from orch.analysis.run_facts import facts_of, gpu_warnings, placement_of, result_table
 from orch.cli.output import notice, print_json, print_table, say
-from orch.phrases import figure
+from orch.phrases import figure, time_unit
 from orch.records import Finding, Run
 from orch.sizes import format_size
 
@@ -40,7 +40,7 @@ def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
     if run.findings and run.verdict != "error" and not details:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in run.findings))
         notes.append(f"The checker warns of {kinds}. 'orch show {run.id}' has the details.")
-    if run.settings.trace and (run.results or run.kind == "import"):
+    if run.settings.trace and (run.results or run.traits.is_imported):
         notes.append(f"Traced: see 'orch explain {run.id}', or 'orch trace {run.id} -o trace.json'.")
     if run.state == "queued":
         notes.append(f"Follow it with 'orch wait {run.id}', 'orch logs {run.id} --follow' or 'orch status'.")
@@ -88,6 +88,6 @@ def _print_ranks(run: Run) -> None:
         for position, agent in enumerate(run.agents)
         for rank in agent.ranks
     ]
-    unit = "CPU us" if run.backend == "cpu" else "us"
+    unit = time_unit(run.backend)
     times = [f"{format_size(result.size_bytes)} ({unit})" for result in timed]
     print_table(["rank", "host", "node", "island", "GPU", *times], rows, align="><<><" + ">" * len(times))

@@ -23,8 +23,8 @@ _TRIAL_COLUMNS = ("candidate", "size_bytes", "time_us", "status", "best_so_far",
 class TrialPrinter(Watcher):
     """Prints rows as they finish. For a script, --sort holds them back instead of printing them twice."""
 
-    def __init__(self, as_json: bool, as_csv: bool, sort: bool) -> None:
-        self._as_json, self._as_csv, self._sort = as_json, as_csv, sort
+    def __init__(self, as_json: bool, as_csv: bool, sort: bool, detached: bool) -> None:
+        self._as_json, self._as_csv, self._sort, self._detached = as_json, as_csv, sort, detached
         self._for_script = as_json or as_csv
         self._needs_header = True
         self._width = 0
@@ -43,7 +43,8 @@ class TrialPrinter(Watcher):
                 self._row(trial)
 
     def ended(self, run: Run) -> None:
-        RunPrinter(self._as_json).print(run)
+        if self._detached:
+            RunPrinter(self._as_json).print(run)
 
     def _row(self, trial: Trial) -> None:
         header, self._needs_header = self._needs_header, False
@@ -82,5 +83,5 @@ class TrialPrinter(Watcher):
                 and trial.time_us
                 and trial is not winner
             ]
-            time = f"{figure(winner.time_us)} {time_unit(tuning.setting)}"
+            time = f"{figure(winner.time_us)} {time_unit(tuning.backend)}"
             write(f"Best at {format_size(winner.size_bytes)}: {winner.candidate}, {time}{''.join(beside)}")

@@ -35,7 +35,7 @@ def print_best(tunings: Sequence[Tuning], size: int | None, as_json: bool, as_cs
                 say()
             say(f"{tuning.collective} on {tuning.setting}")
             print_table(
-                ["type", "above", "up to", "candidate", "tuned at", f"time ({time_unit(tuning.setting)})"],
+                ["type", "above", "up to", "candidate", "tuned at", f"time ({time_unit(tuning.backend)})"],
                 (_range_row(each, trial) for each, trial in rows),
                 align="<>><>>",
             )

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from orch.db.creation import Imported, NewRun, Subject, create_imported
+from orch.db.creation import Imported, NewRun, create_imported
 from orch.db.database import Database
+from orch.db.values import Subject
 from orch.errors import UsageError
 from orch.files import read_file
 from orch.importers.nccl_tests.inference import SHAPES, fitting
@@ -19,7 +20,8 @@ from orch.importers.nccl_tests.log import read_log
 from orch.importers.nccl_tests.printed import ELEMENTS, Device, PrintedTest
 from orch.phrases import IMPORTED_NCCL_TESTS, counted, printable
 from orch.plans.collectives import collective_name
-from orch.records import AgentInfo, Gpu, Result, Settings
+from orch.records import AgentInfo, Gpu, Result
+from orch.settings import Settings
 from orch.sizes import MAX_SIZE
 
 MAX_FILE_BYTES = 64 << 20

@@ -6,13 +6,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from orch.db.creation import Imported, NewRun, Subject, create_imported
+from orch.db.creation import Imported, NewRun, create_imported
 from orch.db.database import Database
 from orch.db.history import find_run
-from orch.db.traces import trace_row
+from orch.db.traces import pack_trace
+from orch.db.values import Subject
 from orch.importers.npkit.dump import read_dump
 from orch.phrases import IMPORTED_NPKIT, counted, printable
-from orch.records import Run, Settings
+from orch.records import Run
+from orch.settings import Settings
 from orch.tracing.clocks import align
 from orch.tracing.spans import SIGNALS, Spans, Trace
 
@@ -29,7 +31,7 @@ def import_npkit(folder: Path, header: Path | None, tags: list[str], database: D
     name = f"npkit {printable(folder.resolve().name)}"
     new = NewRun(Subject(digest, name, "unknown", ranks, origin), Settings(trace=True), tags, kind="import")
     note = f"Imported {counted(len(spans), 'span')} from NPKit. Launches: {int(spans['launch'].max()) + 1}."
-    imported = Imported(IMPORTED_NPKIT, digest, [note], traces=[trace_row(Trace(0, spans, links, None), [])])
+    imported = Imported(IMPORTED_NPKIT, digest, [note], traces=[pack_trace(Trace(0, spans, links, None), [])])
     return find_run(database, create_imported(database, new, imported)[0])
 
 

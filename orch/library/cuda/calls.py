@@ -13,7 +13,6 @@ from orch.plans.ir import USER_BUFFERS, Buffer, Plan
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
-from orch.records import Geometry
 from orch.runtime.cuda.compiled import CompiledProgram
 from orch.runtime.cuda.executor import CudaExecutor, in_turn
 from orch.runtime.cuda.group import CudaGroup
@@ -21,6 +20,7 @@ from orch.runtime.cuda.launching import explained_cuda_errors, relaxed_capture
 from orch.runtime.cuda.memory import IslandMemory, require_free
 from orch.runtime.cuda.nccl import Enqueue
 from orch.runtime.transport import agreed, all_gather
+from orch.settings import Geometry
 
 _LEAST_CAPACITY = 1 << 16
 _CALLS_REMEMBERED = 4096

@@ -7,10 +7,10 @@ import cupy
 from orch.library.cuda.calls import PreparedCalls
 from orch.library.tensors import is_torch, on_device, stream_handle
 from orch.plans.ir import Plan
-from orch.records import Geometry
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import relaxed_capture
 from orch.runtime.transport import Alone
+from orch.settings import Geometry
 
 _DEADLINE_SECONDS = 30
 _prepared: dict[

@@ -5,8 +5,10 @@ import os
 import queue
 import socket
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from logging.handlers import QueueHandler
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 import ray
 
@@ -16,6 +18,7 @@ from orch.runtime.installation import installed_versions
 from orch.tracing.events import Event
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class Location(NamedTuple):
@@ -26,9 +29,9 @@ class Location(NamedTuple):
     pid: int
 
 
-class Reply(NamedTuple):
-    value: Any
-    error: OrchError | None
+@dataclass
+class Reply(Generic[T]):
+    outcome: T | OrchError
     log: list[logging.LogRecord]
     events: list[Event]
 
@@ -77,36 +80,44 @@ class AgentActor:
         logger.setLevel(log_level)
         logger.addHandler(QueueHandler(self._log))
 
-    def locate(self) -> Reply:
-        context = ray.get_runtime_context()
-        gpu_ids = context.get_accelerator_ids()["GPU"]
-        return Reply(
-            Location(context.get_node_id(), socket.gethostname(), gpu_ids, installed_versions(), os.getpid()),
-            None,
-            [],
-            [],
-        )
-
     def deliver(self, label: tuple[int, int], parcel: object) -> None:
         self._mailbox.put(label, parcel)
 
-    def start(self, backend: str, with_nccl: bool, index: int, peers: list[Any], visible_gpus: list[str]) -> Reply:
-        def create() -> None:
-            node = ray.get_runtime_context().get_node_id()
-            self._agent = Agent(backend, RayTransport(index, peers, self._mailbox), node, with_nccl)
+    def call(self, work: Callable[["AgentActor"], T]) -> Reply[T]:
+        """The driver's one way in. An error of orch's is returned, so that the log and the events come with it."""
+        outcome: T | OrchError
+        try:
+            outcome = work(self)
+        except OrchError as error:
+            outcome = error
+        log = [self._log.get() for _ in range(self._log.qsize())]
+        return Reply(outcome, log, self._agent.take_events() if self._agent else [])
 
+    @property
+    def agent(self) -> Agent:
+        assert self._agent
+        return self._agent
+
+    def locate(self) -> Location:
+        context = ray.get_runtime_context()
+        gpu_ids = context.get_accelerator_ids()["GPU"]
+        return Location(context.get_node_id(), socket.gethostname(), gpu_ids, installed_versions(), os.getpid())
+
+    def start(self, backend: str, with_nccl: bool, index: int, peers: list[Any], visible_gpus: list[str]) -> None:
         # Ray hides the peers' GPUs, which IPC needs. CUDA has not started yet, so this still counts.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible_gpus)
-        return self._reply(create)
+        node = ray.get_runtime_context().get_node_id()
+        self._agent = Agent(backend, RayTransport(index, peers, self._mailbox), node, with_nccl)
 
-    def call(self, method: str, *arguments: object) -> Reply:
-        return self._reply(lambda: getattr(self._agent, method)(*arguments))
 
-    def _reply(self, work: Any) -> Reply:
-        value = failure = None
-        try:
-            value = work()
-        except OrchError as error:
-            failure = error
-        log = [self._log.get() for _ in range(self._log.qsize())]
-        return Reply(value, failure, log, self._agent.take_events() if self._agent else [])
+class Pending(Generic[T]):
+    """A call that an actor has been sent. Ray's own handles carry no types."""
+
+    def __init__(
+        self, actor: Any, method: Callable[Concatenate[AgentActor, P], T], *arguments: P.args, **keywords: P.kwargs
+    ) -> None:
+        self.reference = actor.call.remote(lambda remote: method(remote, *arguments, **keywords))
+
+    def reply(self) -> Reply[T]:
+        reply: Reply[T] = ray.get(self.reference)
+        return reply

@@ -13,15 +13,15 @@ from urllib.parse import urlsplit
 os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 
 import ray
-from ray._private.state import available_resources_per_node
-from ray._private.worker import get_dashboard_url
 
 from orch.errors import ResourceError, UsageError
-from orch.orchestrator.cluster.private_ray import OBJECT_STORE_BYTES, private_ray
+from orch.orchestrator.cluster import ray_internals
+from orch.orchestrator.cluster.private_ray import LOOPBACK, OBJECT_STORE_BYTES, private_ray
 from orch.orchestrator.placement import Placement, place
-from orch.records import Node, Settings
+from orch.records import Node
 from orch.runtime import nvml
 from orch.runtime.installation import require_cupy
+from orch.settings import Settings
 
 _logger = logging.getLogger(__name__)
 _CONNECT_SECONDS = 10
@@ -48,7 +48,7 @@ class Cluster:
             gpus, host = nvml.visible_gpu_count() if with_gpus else 0, socket.gethostname()
             return [Node("", host, frozenset({host, "localhost", "127.0.0.1"}), 1, gpus, 1, gpus)]
         self.connect(with_gpus)
-        available = available_resources_per_node()
+        available = ray_internals.free_resources()
         return [
             Node(
                 node["NodeID"],
@@ -70,10 +70,10 @@ class Cluster:
     def endpoints(self) -> tuple[str, str, str]:
         """The addresses of the cluster, its dashboard and its metrics, if its head node is this machine."""
         self.connect()
-        head = next(node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
+        head = next(node for node in ray.nodes() if node["Alive"] and ray_internals.HEAD_RESOURCE in node["Resources"])
         if head["NodeManagerHostname"] != socket.gethostname():
             raise UsageError(f"Ray runs Jobs on its head node, {head['NodeManagerHostname']}. Run 'orch up' there.")
-        if not (dashboard := get_dashboard_url()):
+        if not (dashboard := ray_internals.dashboard_address()):
             raise UsageError(
                 f"The Ray cluster at {self.address} has no dashboard, which Jobs need. Start its head with "
                 "--include-dashboard true."
@@ -90,6 +90,10 @@ class Cluster:
                 self._join(self.address)
             else:
                 self._start(nvml.visible_gpu_count() if with_gpus else 0)
+        except SystemExit as stop:  # from the handler that Ray puts in place of the caller's
+            if stop.code == signal.SIGTERM and callable(on_sigterm):
+                on_sigterm(signal.SIGTERM, None)
+            raise
         finally:
             # Ray replaces the handler.
             if on_sigterm is not None and threading.current_thread() is threading.main_thread():
@@ -110,8 +114,7 @@ class Cluster:
                     include_dashboard=False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,
-                    _node_ip_address="127.0.0.1",
-                    _temp_dir=str(private.folder),
+                    **ray_internals.private_start_options(LOOPBACK, private.folder),
                 )
         except Exception as error:
             self._cleanup.close()

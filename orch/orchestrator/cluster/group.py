@@ -5,10 +5,10 @@ import math
 import shlex
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import psutil
 import ray
@@ -16,19 +16,23 @@ from msgspec.structs import replace
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from orch.agents.agent import Agent
 from orch.agents.measure import Measurement
 from orch.errors import FaultError, NodeLeftError, OrchError, ResourceError
 from orch.journal_entry import Entry
-from orch.orchestrator.cluster.actor import AgentActor, Location
+from orch.orchestrator.cluster import ray_internals
+from orch.orchestrator.cluster.actor import AgentActor, Pending
 from orch.orchestrator.journal import Journal
 from orch.orchestrator.placement import Placement
-from orch.phrases import CPU_SETTING, counted, listed
+from orch.phrases import counted, listed
 from orch.plans.ir import Plan
 from orch.plans.lowering.program import Topology
-from orch.records import AgentInfo, Settings
 from orch.runtime.installation import installed_versions, version_conflicts
+from orch.settings import Settings
 from orch.tracing import events
 
+T = TypeVar("T")
+P = ParamSpec("P")
 _logger = logging.getLogger(__name__)
 WAIT_DEADLINE_SECONDS = 30  # for one wait in a kernel, unless the run has a timeout
 _SETUP_SECONDS = 180
@@ -55,7 +59,7 @@ class AgentGroup:
         self._names = [f"agent {agent} on {node.host}" for agent, (node, _) in enumerate(placement.seats)]
         allowed = max(_LEAST_SETUP_SECONDS, patience_s) if patience_s else _SETUP_SECONDS
         limit = Limit(time.monotonic() + allowed, FaultError(f"The agents' set-up took over {allowed:g} s"))
-        locations: list[Location] = self._gather([actor.locate.remote() for actor in actors], limit)
+        locations = self._gather([Pending(actor, AgentActor.locate) for actor in actors], limit)
         self._locations = locations
         machines = {"this machine": installed_versions()} | {
             f"{location.host} (node {location.node[:8]})": location.versions for location in locations
@@ -72,15 +76,23 @@ class AgentGroup:
         for index, (own, actor) in enumerate(located):
             nearby = [gpu for peer, _ in located if peer.node == own.node for gpu in peer.gpu_ids]
             visible = list(dict.fromkeys(own.gpu_ids + nearby))
-            starts.append(actor.start.remote(placement.backend, with_nccl, index, self._actors, visible))
+            starts.append(Pending(actor, AgentActor.start, placement.backend, with_nccl, index, self._actors, visible))
         self._gather(starts, limit)
-        described: list[AgentInfo] = self.call("describe", limit=limit)
+        described = self.call_within(limit, Agent.describe)
         self.topology = Topology(placement.agent_of_rank, tuple(agent.island for agent in described))
         self.agents = [replace(agent, ranks=tuple(self.topology.ranks_of(j))) for j, agent in enumerate(described)]
 
-    def call(self, method: str, *arguments: object, limit: Limit | None = None) -> list[Any]:
+    def call(self, method: Callable[Concatenate[Agent, P], T], *arguments: P.args, **keywords: P.kwargs) -> list[T]:
         """Calls a method of every `Agent`. The first failure is raised at once, so that no peer's wait hides it."""
-        return self._gather([actor.call.remote(method, *arguments) for actor in self._actors], limit)
+        return self.call_within(None, method, *arguments, **keywords)
+
+    def call_within(
+        self, limit: Limit | None, method: Callable[Concatenate[Agent, P], T], *arguments: P.args, **keywords: P.kwargs
+    ) -> list[T]:
+        def on_agent(remote: AgentActor) -> T:
+            return method(remote.agent, *arguments, **keywords)
+
+        return self._gather([Pending(actor, on_agent) for actor in self._actors], limit)
 
     def measure(
         self, plan: Plan, size: int, settings: Settings, patience_s: float, limit_s: float | None
@@ -91,7 +103,7 @@ class AgentGroup:
         """
         deadline = time.monotonic() + (limit_s or math.inf) + _REPORTING_SECONDS
         limit = Limit(deadline, ResourceError(f"the --timeout of {settings.timeout or 0:g} s has passed"))
-        return self.call("measure", plan.digest, size, settings, patience_s, limit=limit)
+        return self.call_within(limit, Agent.measure, plan.digest, size, settings, patience_s)
 
     def clock_offsets(self) -> list[tuple[int, int]]:
         """For each agent, what to add to its host's clock to get this one's, and the most that this can be off by."""
@@ -101,7 +113,7 @@ class AgentGroup:
                 readings = []
                 for _ in range(_CLOCK_READINGS):
                     before = time.time_ns()
-                    (theirs,) = self._gather([actor.call.remote("clock")], first_agent=index)
+                    (theirs,) = self._gather([Pending(actor, lambda _: time.time_ns())], first_agent=index)
                     half = (time.time_ns() - before) // 2
                     readings.append((before + half - theirs, half))
                 by_node[agent.node] = min(readings, key=lambda reading: reading[1])
@@ -111,7 +123,7 @@ class AgentGroup:
         """Nsight Systems writes its report once its program has exited by itself."""
         local = [location.pid for location in self._locations if location.host == socket.gethostname()]
         profilers = [parent for pid in local for parent in psutil.Process(pid).parents() if "nsys" in parent.name()]
-        exits = [actor.__ray_terminate__.remote() for actor in self._actors]
+        exits = list(map(ray_internals.exit_actor, self._actors))
         ray.wait(exits, num_returns=len(exits), timeout=_PROFILE_SECONDS)
         psutil.wait_procs(profilers, _PROFILE_SECONDS)
 
@@ -123,7 +135,7 @@ class AgentGroup:
     def setting(self) -> str:
         """The hardware and placement. Timings are comparable only within one, and stored tunings are found by it."""
         models = "/".join(sorted({agent.gpu.model for agent in self.agents if agent.gpu}))
-        hardware = f"{self.gpus_used} x {models}" if models else CPU_SETTING
+        hardware = f"{self.gpus_used} x {models}" if models else "the CPU back end"
         islands = groupby(self.agents, lambda agent: (agent.node, agent.island))
         shape = " | ".join("+".join(str(len(agent.ranks)) for agent in members) for _, members in islands)
         return f"{hardware}, {counted(len({agent.node for agent in self.agents}), 'node')}, ranks by agent {shape}"
@@ -132,25 +144,24 @@ class AgentGroup:
     def software(self) -> str:
         return listed(self.agents[0].software)
 
-    def _gather(self, calls: Sequence[Any], limit: Limit | None = None, first_agent: int = 0) -> list[Any]:
+    def _gather(self, calls: Sequence[Pending[T]], limit: Limit | None = None, first_agent: int = 0) -> list[T]:
         stuck = FaultError(f"A short step took over {self._step_limit_s:g} s")
         deadline, late = limit or Limit(time.monotonic() + self._step_limit_s, stuck)
-        pending = {call: agent for agent, call in enumerate(calls, first_agent)}
+        pending = {call.reference: agent for agent, call in enumerate(calls, first_agent)}
         values = {}
         while pending:
             self._journal.check()
             finished, _ = ray.wait(list(pending), timeout=_POLL_SECONDS)
-            for call in finished:
-                agent = pending.pop(call)
-                values[agent] = self._value(call, self._names[agent])
+            for agent in map(pending.pop, finished):
+                values[agent] = self._value(calls[agent - first_agent], self._names[agent])
             if pending and time.monotonic() > deadline:
                 busy = ", ".join(self._names[agent] for agent in pending.values())
                 raise type(late)(f"{late}, with {busy} still at work.")
         return [values[agent] for agent in sorted(values)]
 
-    def _value(self, call: Any, name: str) -> Any:
+    def _value(self, call: Pending[T], name: str) -> T:
         try:
-            reply = ray.get(call)
+            reply = call.reply()
         except ray.exceptions.RayError as error:
             _logger.debug("%s failed", name, exc_info=True)
             cause = getattr(error, "cause", None)
@@ -163,9 +174,9 @@ class AgentGroup:
             self._journal.add(Entry(f"{name}: {record.getMessage()}", record.levelno))
         for event in reply.events:
             events.publish(event)
-        if reply.error:
-            raise type(reply.error)(f"{name}: {reply.error}" if len(self._names) > 1 else str(reply.error))
-        return reply.value
+        if isinstance(outcome := reply.outcome, OrchError):
+            raise type(outcome)(f"{name}: {outcome}" if len(self._names) > 1 else str(outcome))
+        return outcome
 
 
 @contextmanager
@@ -213,7 +224,7 @@ def _blaming_ray() -> Iterator[None]:
 def _under_nsight(path: str) -> dict[str, Any]:
     # Ray joins the options into a shell command, and leaves a path alone only if it starts with a slash.
     quoted = "/" + shlex.quote(path.lstrip("/").replace("%", "%%"))
-    return {"_nsight": {"t": "cuda,nvtx", "o": quoted, "force-overwrite": "true"}}
+    return ray_internals.nsight_environment({"t": "cuda,nvtx", "o": quoted, "force-overwrite": "true"})
 
 
 def _await_bundles(bundles: Any, placement: Placement, patience_s: float | None, journal: Journal) -> None:

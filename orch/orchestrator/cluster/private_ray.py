@@ -7,15 +7,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import psutil
-from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
 
 from orch import processes
 from orch.home import orch_home
+from orch.orchestrator.cluster import ray_internals
+from orch.ray_folders import ray_folder
 
+LOOPBACK = "127.0.0.1"
 OBJECT_STORE_BYTES = 512 << 20
 
 
@@ -41,8 +41,7 @@ class PrivateRay:
     @contextmanager
     def starting(self) -> Iterator[None]:
         """Ray processes started inside get a private home, and are ended on the way out of `private_ray`."""
-        # Without this file, Ray asks cloud metadata services where it runs, even with statistics off.
-        (self.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        (self.folder / ray_internals.BOOTSTRAP_FILE).write_text("{}\n")
         variables = {
             "HOME": str(self.folder),
             "ORCH_HOME": str(orch_home()),
@@ -53,13 +52,10 @@ class PrivateRay:
             "RAY_USAGE_STATS_ENABLED": "0",
         }
         before = psutil.Process().children()
-        # Ray read the variable above when it was imported, perhaps by the caller.
-        listened_beyond_loopback, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
-            with environment(variables):
+            with environment(variables), ray_internals.loopback_only():
                 yield
         finally:
-            ray_constants.ENABLE_RAY_CLUSTER = listened_beyond_loopback
             self.processes |= set(psutil.Process().children()).difference(before)
 
     def note_descendants(self) -> None:
@@ -75,16 +71,14 @@ class PrivateRay:
 
 @contextmanager
 def private_ray(token: str | None = None) -> Iterator[PrivateRay]:
-    # Not under TMPDIR: Ray's socket paths must stay within 107 bytes.
-    parent = os.environ.get("RAY_TMPDIR", "/tmp")
     with (
-        TemporaryDirectory(prefix="orch-", dir=parent, ignore_cleanup_errors=True) as folder,
+        ray_folder() as folder,
         environment({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token or secrets.token_hex(32)}),
     ):
-        AuthenticationTokenLoader.instance().reset_cache()
-        private = PrivateRay(Path(folder))
+        ray_internals.forget_token()
+        private = PrivateRay(folder)
         try:
             yield private
         finally:
             private.end_processes()
-            AuthenticationTokenLoader.instance().reset_cache()
+            ray_internals.forget_token()

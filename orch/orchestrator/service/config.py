@@ -1,8 +1,10 @@
 """The service's private folder. The database's password reaches its processes through a file here, and no other way."""
 
+import logging
 import os
 import secrets
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +12,7 @@ import msgspec
 
 from orch.db.database import Database
 from orch.home import orch_home
+from orch.records import AttemptKey
 
 SUPERSEDED = 3  # the exit status of a dispatcher that found another holding the database
 
@@ -32,6 +35,9 @@ class Remains(msgspec.Struct, frozen=True):
 
     processes: list[str]
     ray_folder: str | None
+    sessions: list[str] = msgspec.field(
+        default_factory=list
+    )  # their leaders. Whatever Ray has started since is in one of these
 
 
 class ServiceFolder:
@@ -40,6 +46,7 @@ class ServiceFolder:
         self.log, self.lock, self.token = self.path / "log", self.path / "lock", self.path / "token"
         self.keeper = self.path / "keeper"  # its identity
         self.ready = self.path / "ready"  # exists once this keeper's dispatcher has announced itself
+        self.failure = self.path / "failure"  # why the keeper or a dispatcher last gave up
         self.remains = self.path / "remains.json"
         self.config = self.path / "config.json"
 
@@ -59,6 +66,14 @@ class ServiceFolder:
         if not self.token.exists():
             _write_private(self.token, secrets.token_hex(32).encode())
         return self.token.read_text().strip()
+
+    def note_failure(self, cause: str) -> None:
+        logging.getLogger("orch").error("error: %s", cause)
+        with suppress(OSError):
+            self.failure.write_text(cause, errors="replace")
+
+    def job_command(self, key: AttemptKey) -> list[str]:
+        return self.command("job_runner", *key)
 
     def command(self, module: str, *arguments: object) -> list[str]:
         return [sys.executable, "-m", f"{__package__}.{module}", str(self.path), *map(str, arguments)]

@@ -21,6 +21,7 @@ from orch.records import Service
 
 _START_SECONDS = 180
 _STOP_SECONDS = 90
+_CENSUS_LAG_SECONDS = 60  # at most, between a keeper's last list of its processes and its death
 # The first would show the password in every Ray process's environment. The others would redirect Ray's clients.
 _WITHHELD = ("ORCH_DB_URL", "PGPASSWORD", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
 
@@ -80,7 +81,6 @@ def start_service(
 def _launch(folder: ServiceFolder, database: Database) -> tuple[Service, bool]:
     environment = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     with folder.log.open("ab") as log:
-        logged_before = log.tell()
         keeper = subprocess.Popen(
             folder.command("keeper"),
             stdin=subprocess.DEVNULL,
@@ -97,9 +97,8 @@ def _launch(folder: ServiceFolder, database: Database) -> tuple[Service, bool]:
         if service := live_service(database):
             return service, service.process == identity
         if given_up:
-            lines = folder.log.read_bytes()[logged_before:].decode(errors="replace").strip().splitlines()
-            causes = [line.partition("error: ")[2] for line in lines if " error: " in line] or lines or ["no answer"]
-            raise ResourceError(f"The service did not start: {causes[-1]}\nIts log is {folder.log}.")
+            cause = folder.failure.read_text() if folder.failure.exists() else "it gave no reason."
+            raise ResourceError(f"The service did not start: {cause}\nIts log is {folder.log}.")
         time.sleep(0.2)
 
 
@@ -123,13 +122,16 @@ def _stop(folder: ServiceFolder) -> bool:
     elif identity and folder.config.exists():
         from orch.orchestrator.service.release import release_runs
 
-        if not release_runs(folder.read_config(), identity):
+        if not release_runs(folder, identity):
             return False  # the home is shared with the machine where it still runs
     if folder.remains.exists():
         remains = msgspec.json.decode(folder.remains.read_bytes(), type=Remains)
-        processes.kill([process for each in remains.processes if (process := processes.find(each))])
+        known = [process for each in remains.processes if (process := processes.find(each))]
+        processes.kill(
+            [*known, *processes.in_sessions(remains.sessions, folder.remains.stat().st_mtime + _CENSUS_LAG_SECONDS)]
+        )
         if remains.ray_folder:
             shutil.rmtree(remains.ray_folder, ignore_errors=True)
-    for file in (folder.remains, folder.config, folder.keeper, folder.ready):
+    for file in (folder.remains, folder.config, folder.keeper, folder.ready, folder.failure):
         file.unlink(missing_ok=True)
     return bool(keeper)

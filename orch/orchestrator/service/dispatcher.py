@@ -5,19 +5,24 @@ All that it knows is in the database or in Ray, so it can be killed at any point
 
 import logging
 import math
+import re
+import secrets
 import socket
 import sys
 import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
 
 from msgspec.structs import replace
 
-from orch.db.attempts import finish_attempt, lose_attempt, reap, refuse_queued, renew, start_attempt
-from orch.db.queue import QueuedRun, RunningRun, snapshot, state_of, waiting_runs
+from orch.db.attempts import cancel_attempt, claim_run, end_run, keep_alive, lose_attempt, reap, refuse_queued
+from orch.db.database import Database
+from orch.db.queue import QueuedRun, RunningRun, queue_mark, queued_runs, running_runs, state_of
 from orch.db.service import announce
-from orch.errors import OrchError, ResourceError, SupersededError
-from orch.orchestrator.cluster.connection import Cluster
-from orch.orchestrator.cluster.job_client import Jobs, job_name
-from orch.orchestrator.cluster.metrics import Metrics
+from orch.errors import DamagedError, FaultError, OrchError, OutageError, SupersededError
+from orch.orchestrator.job_host import JobHost
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.service.config import SUPERSEDED, ServiceFolder
 from orch.orchestrator.service.logs import log_to_stderr
@@ -27,133 +32,191 @@ from orch.records import Node, Service
 _logger = logging.getLogger("orch")
 _TICK_SECONDS = 0.5
 _CHORES_SECONDS = 4
-_RECOUNT_SECONDS = 60  # for runs that did not pass through the queue
 _LINGER_SECONDS = 45  # for a Job whose attempt has ended to exit by itself, with its own status
+_MOST_REFUSALS = 3  # of one Job, before its attempt counts as lost
+_JOB_NAME_LENGTH = 40
 
 
 class Dispatcher:
-    def __init__(self, folder: ServiceFolder, cluster: Cluster, keeper: str) -> None:
-        config = folder.read_config()
-        self._folder, self._cluster, self._database = folder, cluster, config.open_database()
-        address, dashboard, metrics = cluster.endpoints()
-        self._service = Service(socket.gethostname(), keeper, config.address, address, dashboard, metrics, [])
-        self._jobs, self._metrics = Jobs(self._service.dashboard), Metrics(self._database)
-        self._live_jobs = self._jobs.unfinished(folder)
+    def __init__(
+        self,
+        database: Database,
+        service: Service,
+        list_nodes: Callable[[], list[Node]],
+        jobs: JobHost,
+        publish_metrics: Callable[[bool], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._database, self._service, self._list_nodes, self._jobs = database, service, list_nodes, jobs
+        self._publish_metrics, self._clock = publish_metrics, clock
+        self.has_announced = False
+        self._live_jobs = jobs.unfinished()
         self._lingering_since: dict[str, float] = {}
         self._homeless_since: dict[int, float] = {}
+        self._refusals: Counter[str] = Counter()
+        self._troubles: dict[str, str] = {}  # by the duty that has failed since the last chores
+        self._logged: set[str] = set()
         self._arranged_for: object = None
-        self._chores_due = self._recount_due = self._rearrange_due = 0.0
+        self._queue_changed = False
+        self._chores_due = self._rearrange_due = -math.inf
 
-    def run(self) -> None:
-        trouble = None
-        while True:
-            try:
-                self._tick()
-                trouble = None
-            except OrchError as error:
-                if str(error) != trouble:
-                    _logger.warning("%s", trouble := str(error))
-            time.sleep(_TICK_SECONDS)
+    def tick(self) -> None:
+        """Raises nothing but `SupersededError`."""
+        try:
+            self._dispatch()
+        except SupersededError:
+            raise
+        except Exception as error:
+            self._note_trouble("Dispatching", error)
 
-    def _tick(self) -> None:
-        running, queue_mark = snapshot(self._database)
-        chores = time.monotonic() > self._chores_due
-        nodes = self._cluster.nodes() if chores or running or queue_mark.length else self._service.nodes
+    @contextmanager
+    def _isolated(self, duty: str) -> Iterator[None]:
+        """A duty that fails holds up no other, unless Ray or the database is away altogether."""
+        try:
+            yield
+        except (FaultError, OutageError):
+            raise
+        except Exception as error:
+            self._note_trouble(duty, error)
+
+    def _note_trouble(self, duty: str, error: Exception) -> None:
+        is_foreseen = isinstance(error, OrchError)
+        self._troubles[duty] = trouble = f"{duty} failed: {error if is_foreseen else repr(error)}"
+        if trouble not in self._logged:
+            self._logged.add(trouble)
+            _logger.warning("%s", trouble, exc_info=not is_foreseen)
+
+    def _dispatch(self) -> None:
+        running, mark = running_runs(self._database, self._fail_damaged), queue_mark(self._database)
+        chores = self._clock() > self._chores_due
+        nodes = self._list_nodes() if chores or running or mark.length else self._service.nodes
         if not nodes:  # Ray is going down, which must not look like a cluster too small for every queued run
-            raise ResourceError("Ray has no live node.")
+            raise FaultError("Ray has no live node.")
         if chores or nodes != self._service.nodes:
             self._announce(nodes)
-        for run in running:
-            if run.job:
-                self._watch(run, run.job, nodes)
-        self._stop_unwanted_jobs({run.job for run in running})
-        situation = queue_mark, [(run.key, run.placed) for run in running], nodes
-        if situation != self._arranged_for or time.monotonic() > self._rearrange_due:
-            self._start_what_fits(unclaimed(nodes, running))
-            self._arranged_for, self._recount_due = situation, 0
         if chores:
             self._do_chores()
+        for run in running:
+            if run.job:
+                with self._isolated(f"Watching run {run.id}"):
+                    self._watch(run, run.job, nodes)
+        for job in self._live_jobs.keys() - {run.job for run in running}:
+            with self._isolated(f"Stopping the Job {job}"):
+                self._stop_if_it_lingers(job)
+        situation = mark, [(run.key, run.placed) for run in running], nodes
+        if situation != self._arranged_for or self._clock() > self._rearrange_due:
+            self._start_what_fits(unclaimed(nodes, running))
+            self._arranged_for, self._queue_changed = situation, True
+
+    def _fail_damaged(self, run_id: int, error: DamagedError) -> None:
+        with self._isolated(f"Ending the damaged run {run_id}"):
+            end_run(self._database, run_id, "failed", str(error))
 
     def _announce(self, nodes: list[Node]) -> None:
-        service = replace(self._service, nodes=nodes)
+        service = replace(self._service, nodes=nodes, trouble=next(iter(self._troubles.values()), None))
         if not announce(self._database, service):
             raise SupersededError
-        self._service = service
-        self._folder.ready.touch()
+        self._service, self.has_announced = service, True
 
     def _do_chores(self) -> None:
-        reap(self._database)
-        if time.monotonic() > self._recount_due:
-            self._metrics.refresh()
-            self._recount_due = time.monotonic() + _RECOUNT_SECONDS
-        self._metrics.publish()
-        self._chores_due = time.monotonic() + _CHORES_SECONDS
+        self._chores_due = self._clock() + _CHORES_SECONDS
+        self._logged, self._troubles = set(self._troubles.values()), {}
+        with self._isolated("Ending silent attempts"):
+            reap(self._database)
+        with self._isolated("Publishing metrics"):
+            self._publish_metrics(self._queue_changed)
+            self._queue_changed = False
 
     def _watch(self, run: RunningRun, job: str, nodes: list[Node]) -> None:
         self._live_jobs[job] = run.id
         state = self._jobs.state(job)
         if not state and not run.process and {node for node, _ in run.seats} <= {node.id for node in nodes}:
-            _logger.info("Run %d starts as the Job %s.", run.id, job)
-            self._jobs.submit(run, self._folder)
-        elif not state or state.ended or not run.process:
-            with self._database.transaction() as connection:
-                if not state:
-                    lose_attempt(connection, run.key, "Ray was restarted under it.", faulted=bool(run.process))
-                elif state.stopped:
-                    finish_attempt(connection, run.key, "cancelled", "Its Ray Job was stopped.")
-                elif state.ended:
-                    lose_attempt(connection, run.key, state.cause)
-                else:  # on behalf of a runner that is still starting
-                    renew(self._database, connection, run.key)
+            self._submit(run, job)
+        elif not state:
+            lose_attempt(self._database, run.key, "Ray was restarted under it.", faulted=bool(run.process))
+        elif state.stopped:
+            cancel_attempt(self._database, run.key, "Its Ray Job was stopped.")
+        elif state.ended:
+            lose_attempt(self._database, run.key, state.cause)
+        elif not run.process:
+            keep_alive(self._database, run.key)
 
-    def _stop_unwanted_jobs(self, wanted: set[str | None]) -> None:
-        for job in self._live_jobs.keys() - wanted:
-            state, since = self._jobs.state(job), self._lingering_since.setdefault(job, time.monotonic())
-            if not state or state.ended:
-                del self._live_jobs[job], self._lingering_since[job]
-            elif time.monotonic() > since + _LINGER_SECONDS or self._was_cancelled(self._live_jobs[job]):
-                self._jobs.stop(job)
+    def _submit(self, run: RunningRun, job: str) -> None:
+        _logger.info("Run %d starts as the Job %s.", run.id, job)
+        try:
+            self._jobs.submit(run)
+        except FaultError:
+            raise
+        except Exception as error:
+            self._refusals[job] += 1
+            if self._refusals[job] < _MOST_REFUSALS:
+                raise
+            lose_attempt(self._database, run.key, f"Ray refused its Job: {str(error).rstrip('.')}.")
 
-    def _was_cancelled(self, run_id: int) -> bool:
-        return state_of(self._database, run_id) == "cancelled"
+    def _stop_if_it_lingers(self, job: str) -> None:
+        state, since = self._jobs.state(job), self._lingering_since.setdefault(job, self._clock())
+        if not state or state.ended:
+            del self._live_jobs[job], self._lingering_since[job], self._refusals[job]
+        elif self._clock() > since + _LINGER_SECONDS or state_of(self._database, self._live_jobs[job]) == "cancelled":
+            self._jobs.stop(job)
 
     def _start_what_fits(self, nodes: list[Node]) -> None:
-        homeless, rearrange_due = {}, math.inf
-        for run, (placement, waits_for) in arrange(waiting_runs(self._database), nodes, not self._service.joined):
+        homeless, self._rearrange_due = {}, math.inf
+        queue = queued_runs(self._database, self._fail_damaged)
+        for run, (placement, waits_for) in arrange(queue, nodes, not self._service.joined):
             if placement and not waits_for:
-                self._start(run, placement)
+                self._claim(run, placement)
             elif not placement:
-                homeless[run.id] = since = self._homeless_since.get(run.id, time.monotonic())
+                homeless[run.id] = since = self._homeless_since.get(run.id, self._clock())
                 # A cluster may gain nodes, but orch's own Ray will not.
                 deadline = since + ((run.settings.timeout or math.inf) if self._service.joined else 0)
-                if time.monotonic() >= deadline:
-                    with self._database.transaction() as connection:
-                        refuse_queued(connection, run.id, f"The run found no {waits_for}.")
+                if self._clock() >= deadline:
+                    refuse_queued(self._database, run.id, f"The run found no {waits_for}.")
                 else:
-                    rearrange_due = min(rearrange_due, deadline)
-        self._homeless_since, self._rearrange_due = homeless, rearrange_due
+                    self._rearrange_due = min(self._rearrange_due, deadline)
+        self._homeless_since = homeless
 
-    def _start(self, run: QueuedRun, placement: Placement) -> None:
-        """Only claims the run. The next tick finds that its Job is missing, as it would after a crash here."""
+    def _claim(self, run: QueuedRun, placement: Placement) -> None:
+        """The next tick finds that its Job is missing, as it would after a crash here."""
+        # Ray uses the name in file names, and wants it unique among all that the cluster has seen.
+        name = re.sub(r"[^A-Za-z0-9]+", "_", run.plan)[:_JOB_NAME_LENGTH]
         seats = [(node.id, ranks) for node, ranks in placement.seats]
-        with self._database.transaction() as connection:
-            start_attempt(self._database, connection, run.id, placement.backend, seats=seats, job=job_name(run))
+        claim_run(self._database, run.id, placement.backend, seats, f"run{run.id}-{name}-{secrets.token_hex(3)}")
+
+
+def _serve(folder: ServiceFolder, address: str, keeper: str, restarts: int, last_restart: str | None) -> NoReturn:
+    from orch.orchestrator.cluster.connection import Cluster
+    from orch.orchestrator.cluster.job_client import RayJobs
+    from orch.orchestrator.cluster.metrics import Metrics
+
+    config = folder.read_config()
+    database = config.open_database()
+    with Cluster(address) as cluster:
+        service = Service(
+            socket.gethostname(), keeper, config.address, *cluster.endpoints(), [], 0, restarts, last_restart
+        )
+        jobs = RayJobs(service.dashboard, str(folder.path), folder.job_command)
+        dispatcher = Dispatcher(database, service, cluster.nodes, jobs, Metrics(database).publish)
+        _logger.info("The dispatcher started.")
+        while True:
+            dispatcher.tick()
+            if dispatcher.has_announced and not folder.ready.exists():
+                folder.ready.touch()
+            time.sleep(_TICK_SECONDS)
 
 
 def main() -> int:
-    folder, address, keeper = sys.argv[1:]
+    path, address, keeper, restarts, last_restart = sys.argv[1:]
+    folder = ServiceFolder(path)
     log_to_stderr()
     try:
-        with Cluster(address) as cluster:
-            dispatcher = Dispatcher(ServiceFolder(folder), cluster, keeper)
-            _logger.info("The dispatcher started.")
-            dispatcher.run()
+        _serve(folder, address, keeper, int(restarts), last_restart or None)
     except OrchError as error:
-        _logger.error("error: %s", error)
+        folder.note_failure(str(error))
+        return 1
     except SupersededError:
-        _logger.error("error: Another service has taken this database, so this one stops.")
+        folder.note_failure("Another service has taken this database, so this one stops.")
         return SUPERSEDED
-    return 1
 
 
 if __name__ == "__main__":

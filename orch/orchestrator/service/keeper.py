@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from datetime import datetime
 from itertools import count
 
 import msgspec
@@ -17,14 +18,14 @@ import psutil
 from orch import processes
 from orch.errors import OrchError, ResourceError, UsageError
 from orch.files import write_file
-from orch.orchestrator.cluster.private_ray import OBJECT_STORE_BYTES, private_ray
+from orch.orchestrator.cluster.private_ray import LOOPBACK, OBJECT_STORE_BYTES, private_ray
+from orch.orchestrator.cluster.ray_internals import RAY_COMMAND, VITAL_PROGRAMS
 from orch.orchestrator.service.config import SUPERSEDED, Remains, ServiceFolder
 from orch.orchestrator.service.logs import log_to_stderr
 from orch.orchestrator.service.release import release_runs
 from orch.runtime import nvml
 
 _logger = logging.getLogger("orch")
-_LOOPBACK = "127.0.0.1"
 _USUAL_DASHBOARD_PORT = 8265
 _PAUSE_SECONDS = 0.5
 _RETRY_SECONDS = 5
@@ -45,19 +46,19 @@ def _spawn(command: list[str], stdout: int | None = None) -> subprocess.Popen[by
 
 def _free_port(wanted: int | None, usual: int = 0) -> int:
     for port in (usual, 0) if wanted is None else (wanted,):
-        with suppress(OSError), socket.create_server((_LOOPBACK, port)) as listener:
+        with suppress(OSError), socket.create_server((LOOPBACK, port)) as listener:
             return int(listener.getsockname()[1])
     raise UsageError(f"Port {wanted} is taken, or not yours to use. Choose another, or 0 for any free one.")
 
 
 def _answers(port: int) -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex((_LOOPBACK, port)) == 0
+        return probe.connect_ex((LOOPBACK, port)) == 0
 
 
 def _vital_parts(parent: psutil.Process) -> dict[str, psutil.Process]:
     with suppress(psutil.NoSuchProcess):
-        return {child.name(): child for child in parent.children() if child.name() in ("raylet", "gcs_server")}
+        return {child.name(): child for child in parent.children() if child.name() in VITAL_PROGRAMS}
     return {}
 
 
@@ -73,6 +74,8 @@ class Keeper:
         self._stopping = threading.Event()
         self._ray: list[psutil.Process] = []  # those without which orch's own Ray is lost
         self._ray_folder: str | None = None
+        self._ray_sessions: list[str] = []
+        self._restarts, self._last_restart = 0, ""
         signal.signal(signal.SIGTERM, lambda *_: self._stopping.set())
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans of Ray stay traceable
 
@@ -81,9 +84,9 @@ class Keeper:
             with ExitStack() as cleanup:
                 self._keep_dispatcher(self._config.address or self._start_ray(cleanup))
                 if self._stopping.is_set():
-                    release_runs(self._config, self._identity)
+                    release_runs(self._folder, self._identity)
                 elif self._folder.ready.exists():
-                    _logger.warning("Ray ended. Starting it again.")
+                    self._note_restart("Ray ended.")
                 else:
                     raise ResourceError("Ray ended as it started.")
 
@@ -93,9 +96,9 @@ class Keeper:
         self._ray_folder = str(private.folder)
         port, dashboard = _free_port(0), _free_port(self._config.dashboard_port, _USUAL_DASHBOARD_PORT)
         options = {
-            "node-ip-address": _LOOPBACK,
+            "node-ip-address": LOOPBACK,
             "port": port,
-            "dashboard-host": _LOOPBACK,
+            "dashboard-host": LOOPBACK,
             "dashboard-port": dashboard,
             "metrics-export-port": _free_port(self._config.metrics_port),
             "num-gpus": nvml.visible_gpu_count(),
@@ -107,15 +110,21 @@ class Keeper:
             "ray-client-server-port": _free_port(0),
         }
         flags = [f"--{name}={value}" for name, value in options.items()]
-        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", *flags]
+        start = [*RAY_COMMAND, "start", "--head", "--block", *flags]
         head = psutil.Process(_spawn(start, subprocess.DEVNULL).pid)
-        self._ray = [head]
+        self._ray, self._ray_sessions = [head], [processes.identify(head.pid)]
+        self._note_remains()
         while self._should_go_on():
             # `ray start` ends when one of its processes fails, but not when one is asked to stop.
-            if _answers(dashboard) and "raylet" in (parts := _vital_parts(head)):
+            if _answers(dashboard) and len(parts := _vital_parts(head)) == len(VITAL_PROGRAMS):
                 self._ray += parts.values()
                 break
-        return f"{_LOOPBACK}:{port}"
+        return f"{LOOPBACK}:{port}"
+
+    def _note_restart(self, cause: str) -> None:
+        _logger.warning("%s Starting it again.", cause)
+        self._restarts += 1
+        self._last_restart = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}: {cause}"
 
     def _should_go_on(self) -> bool:
         """After a pause."""
@@ -125,11 +134,13 @@ class Keeper:
         """Some of Ray's processes outlive their node by a minute. With this, `down` can still end them."""
         with suppress(OSError, UsageError):  # one of them has just ended, or the disk is full
             family = [processes.identify(each.pid) for each in psutil.Process().children(recursive=True)]
-            write_file(self._folder.remains, msgspec.json.encode(Remains(family, self._ray_folder)))
+            write_file(self._folder.remains, msgspec.json.encode(Remains(family, self._ray_folder, self._ray_sessions)))
 
     def _keep_dispatcher(self, address: str) -> None:
         while self._should_go_on():
-            dispatcher = _spawn(self._folder.command("dispatcher", address, self._identity))
+            dispatcher = _spawn(
+                self._folder.command("dispatcher", address, self._identity, self._restarts, self._last_restart)
+            )
             for pause in count():
                 if not self._should_go_on() or dispatcher.poll() is not None:
                     break
@@ -142,17 +153,18 @@ class Keeper:
             if status == SUPERSEDED or (status is not None and not self._folder.ready.exists()):
                 self._stopping.set()  # it has logged why
             elif status is not None:
-                _logger.warning("The dispatcher ended with status %d. Starting it again.", status)
+                self._note_restart(f"The dispatcher ended with status {status}.")
                 if status > 0:  # its cluster or its database is away
                     self._stopping.wait(_RETRY_SECONDS)
 
 
 def main() -> int:
     log_to_stderr()
+    folder = ServiceFolder(sys.argv[1])
     try:
-        Keeper(ServiceFolder(sys.argv[1])).run()
+        Keeper(folder).run()
     except OrchError as error:
-        _logger.error("error: %s", error)
+        folder.note_failure(str(error))
         return 1
     finally:
         processes.kill(psutil.Process().children(recursive=True))

@@ -19,15 +19,17 @@ _FREE = {"cuda": "free_gpus", "cpu": "free_cpus"}
 _TOTAL = {"cuda": "gpus", "cpu": "cpus"}
 
 
-class Verdict(NamedTuple):
+class Prospect(NamedTuple):
     placement: Placement | None  # None if today's nodes can never hold the run
     waits_for: str | None  # None if it can start now
 
 
 def unclaimed(nodes: Iterable[Node], running: Sequence[RunningRun]) -> list[Node]:
     """Ray's count of what is free includes other programs' use, but not the seats of Jobs that are still starting."""
-    held = Counter((node, run.backend) for run in running for node, _ in run.seats)
-    promised = Counter((node, run.backend) for run in running if not run.placed for node, _ in run.seats)
+    held: Counter[object] = Counter((node, run.backend) for run in running for node, _ in run.seats)
+    promised: Counter[object] = Counter(
+        (node, run.backend) for run in running if not run.placed for node, _ in run.seats
+    )
 
     def free(node: Node, backend: str) -> int:
         total, available = getattr(node, _TOTAL[backend]), getattr(node, _FREE[backend])
@@ -38,12 +40,12 @@ def unclaimed(nodes: Iterable[Node], running: Sequence[RunningRun]) -> list[Node
 
 def arrange(
     waiting: Iterable[QueuedRun], nodes: Iterable[Node], own_cluster: bool
-) -> Iterator[tuple[QueuedRun, Verdict]]:
+) -> Iterator[tuple[QueuedRun, Prospect]]:
     """`waiting` is in the queue's order, and `nodes` have what is unclaimed."""
     left = {node.id: node for node in nodes}
     first_in_line: dict[tuple[str, str], int] = {}
     # Once nothing is left to reserve, a long queue of like runs costs one placement.
-    known: dict[object, Verdict] = {}
+    known: dict[object, Prospect] = {}
     for run in waiting:
         asked = run.settings
         demand = (
@@ -61,26 +63,26 @@ def arrange(
         try:
             placement = place(run.ranks, asked.on_backend(run.backend), list(left.values()), own_cluster)
         except PlacementError as error:
-            known[demand] = Verdict(None, f"nodes that can hold it. {error}".rstrip("."))
+            known[demand] = Prospect(None, f"nodes that can hold it. {error}".rstrip("."))
             yield run, known[demand]
             continue
         before = dict(left), dict(first_in_line)
-        verdict = _take(run, placement, left, first_in_line)
-        known = known | {demand: verdict} if (left, first_in_line) == before else {}
-        yield run, verdict
+        prospect = _take(run, placement, left, first_in_line)
+        known = known | {demand: prospect} if (left, first_in_line) == before else {}
+        yield run, prospect
 
 
 def _take(
     run: QueuedRun, placement: Placement, left: dict[str, Node], first_in_line: dict[tuple[str, str], int]
-) -> Verdict:
+) -> Prospect:
     backend, field = placement.backend, _FREE[placement.backend]
     needed = Counter(node.id for node, _ in placement.seats)
     short = [node for node, count in needed.items() if getattr(left[node], field) < count]
     for node, count in needed.items():
         left[node] = replace(left[node], **{field: max(0, getattr(left[node], field) - count)})
     if not short:
-        return Verdict(placement, None)
+        return Prospect(placement, None)
     ahead = [first_in_line[node, backend] for node in short if (node, backend) in first_in_line]
     for node in needed:
         first_in_line.setdefault((node, backend), run.id)
-    return Verdict(placement, placement.wanted() + (f", behind run {ahead[0]}" if ahead else ""))
+    return Prospect(placement, placement.wanted() + (f", behind run {ahead[0]}" if ahead else ""))

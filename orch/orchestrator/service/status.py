@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from orch.db.attempts import reap
 from orch.db.database import Database
-from orch.db.queue import QueuedRun, RunningRun, snapshot, waiting_runs
+from orch.db.queue import QueuedRun, RunningRun, queued_runs, running_runs
 from orch.db.service import live_service
 from orch.orchestrator.service.order import arrange, unclaimed
 from orch.records import Service
@@ -32,13 +32,13 @@ class Status(Struct, frozen=True):
 
 def read_status(database: Database) -> Status:
     reap(database)
-    service, (running, _) = live_service(database), snapshot(database)
+    service, running = live_service(database), running_runs(database)
     if service:
         service = replace(service, nodes=unclaimed(service.nodes, running))
     return Status(
         service,
         [_standing(run, run.sizes_done, _start_up_step(run)) for run in running],
-        [_standing(run, None, reason) for run, reason in _reasons(waiting_runs(database), service)],
+        [_standing(run, None, reason) for run, reason in _reasons(queued_runs(database), service)],
     )
 
 
@@ -60,4 +60,4 @@ def _reasons(waiting: list[QueuedRun], service: Service | None) -> Iterator[tupl
     if service.is_silent:
         return ((run, f"the dispatcher on {service.host}, which has stopped reporting") for run in waiting)
     turns = arrange(waiting, service.nodes, not service.joined)
-    return ((run, verdict.waits_for or "the dispatcher to start it") for run, verdict in turns)
+    return ((run, prospect.waits_for or "the dispatcher to start it") for run, prospect in turns)

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from orch.orchestrator.cluster.group import AgentGroup
 from orch.phrases import counted
-from orch.plans.ir import Plan
+from orch.plans.ir import Plan, Post
 from orch.plans.lowering.program import Program
 from orch.plans.op_catalog import FORMS
-from orch.records import Settings, Trial
+from orch.records import Trial
+from orch.settings import Settings
 from orch.sizes import format_size
 
 
@@ -58,7 +59,7 @@ def _how_it_ran(program: Program, on_gpu: bool) -> list[str]:
         notes.append(f"Data crossed between islands through {means}, in {counted(exchanges, 'exchange')} a launch.")
         if plan.pipelines:
             notes.append("Across islands, each pipeline ran as a single round.")
-    if "island barrier" in names:
+    if any(end.kind == "island" for op in program.ops() if isinstance(op, Post) for end in op.counters):
         notes.append("Times include a barrier among each island's agents, which orch added.")
     if on_gpu and (fenced := sorted(program.fenced_ops & names)):
         notes.append(f"orch fenced {', '.join(fenced)} wherever earlier stores could depend on it.")

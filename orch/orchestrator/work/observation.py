@@ -1,32 +1,24 @@
 """The driver's side of watching a run: the agents' events, their traces, and the GPUs' telemetry."""
 
-import shutil
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Self
 
+from orch.agents.agent import Agent
 from orch.agents.stamp_reading import AgentTrace
 from orch.agents.trace_assembly import assemble
-from orch.db.recording import Row, RunWriter
-from orch.db.traces import trace_row
-from orch.errors import OrchError, UsageError
+from orch.db.recording import RunWriter
+from orch.db.traces import pack_trace
+from orch.db.values import PackedTrace
+from orch.errors import OrchError
 from orch.orchestrator.cluster.group import AgentGroup, Limit
 from orch.plans.ir import Plan
-from orch.records import HostSpan, Settings
+from orch.records import HostSpan
+from orch.settings import Settings
 from orch.tracing import events
 
 _FAREWELL_SECONDS = 3  # after a failure, when an agent may be stuck
-
-
-def prepare_profiling(folder: str, own_cluster: bool) -> None:
-    if own_cluster and not shutil.which("nsys"):
-        raise UsageError("--nsys needs Nsight Systems, and nsys is not on the PATH. Install it, or add its folder.")
-    try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"--nsys {folder}: cannot create the folder: {error.strerror}. Choose another.") from None
 
 
 class Observation:
@@ -39,7 +31,7 @@ class Observation:
     def __enter__(self) -> Self:
         first_ranks = [agent.ranks[0] for agent in self._group.agents]
         keep_events = self._settings.trace or events.subscribed()
-        self._group.call("begin_run", self._writer.run_id, first_ranks, self._settings, keep_events)
+        self._group.call(Agent.begin_run, self._writer.run_id, first_ranks, self._settings, keep_events)
         if self._settings.trace:
             self._cleanup.enter_context(events.Subscription(self._note, events.HOST_DOMAINS))
         return self
@@ -49,7 +41,7 @@ class Observation:
         cause = None if error is None else str(error) or repr(error)
         deadline = time.monotonic() + (_FAREWELL_SECONDS if error else 60)
         try:
-            readings = self._group.call("end_run", cause, limit=Limit(deadline, OrchError("No farewell")))
+            readings = self._group.call_within(Limit(deadline, OrchError("No farewell")), Agent.end_run, cause)
         except OrchError:  # every size is stored by now, and an earlier error says more
             return
         if self._settings.nsys:
@@ -66,7 +58,7 @@ class Observation:
             start = self._entered.pop(event.correlation_id).time_ns
             self._host_spans.append(HostSpan(event.name, event.rank, start, event.time_ns, event.correlation_id))
 
-    def trace_rows(self, plan: Plan, size: int, parts: Sequence[AgentTrace]) -> list[Row]:
+    def packed_traces(self, plan: Plan, size: int, parts: Sequence[AgentTrace]) -> list[PackedTrace]:
         """One, or none if the size was not traced."""
         if not parts:
             return []
@@ -82,4 +74,4 @@ class Observation:
         self._host_spans = []
         trace = assemble(plan, size, parts, offsets)
         events.publish_ops(trace.spans, self._writer.run_id)
-        return [trace_row(trace, host_spans)]
+        return [pack_trace(trace, host_spans)]

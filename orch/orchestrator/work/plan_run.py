@@ -1,117 +1,52 @@
-"""The work of one attempt at a plan: start its agents, and measure and store each size that is left."""
+"""A plan's run, as a kind of work."""
 
-import logging
-import math
-import time
+from functools import cached_property
+from typing import Self
 
-from msgspec.structs import replace
-
-from orch.agents.measure import Measurement
-from orch.db.database import patiently
-from orch.db.history import find_run
-from orch.db.recording import Row, result_row
-from orch.db.trials import stored_trials
-from orch.errors import OrchError
-from orch.journal_entry import Entry
-from orch.orchestrator.cluster.connection import Cluster
-from orch.orchestrator.cluster.group import WAIT_DEADLINE_SECONDS, AgentGroup, agent_group
-from orch.orchestrator.journal import RunJournal
+from orch.errors import UsageError
 from orch.orchestrator.placement import Placement
-from orch.orchestrator.work.method_notes import method_notes
-from orch.orchestrator.work.observation import Observation
-from orch.orchestrator.work.results import summarise
-from orch.orchestrator.work.sweep import resolve_sizes
-from orch.phrases import counted, figure
-from orch.plans.checker.verdict import Checked
+from orch.orchestrator.work.interface import AttemptContext
+from orch.plans.checker.verdict import Checked, examine
+from orch.plans.collectives import collective_of
+from orch.plans.formats.loader import parse_plan
 from orch.plans.ir import Plan
-from orch.plans.lowering.lower import lower
-from orch.plans.lowering.program import Program
-from orch.records import Settings, Trial
-from orch.sizes import format_size
-from orch.tracing import events
-from orch.tuning.results import best_trial
+from orch.plans.ranges import require_in_range
+from orch.records import Report
+from orch.settings import Settings
 
 
-class Runner:
-    def __init__(self, plan: Plan, checked: Checked | None, settings: Settings, journal: RunJournal) -> None:
-        self._plan, self._checked, self._settings = plan, checked, settings
-        self._journal, self._writer = journal, journal.writer
+def require_ranks(plan: Plan, gpus: int | None) -> None:
+    if gpus is not None and gpus != plan.ranks:
+        raise UsageError(
+            f"{plan.origin}: the plan has {plan.ranks} ranks in its 'gpus' list, but --gpus is {gpus}. "
+            f"Use --gpus {plan.ranks}, or a plan written for {gpus}."
+        )
 
-    def run(self, cluster: Cluster, placement: Placement) -> None:
-        sizes, skipped = resolve_sizes(self._plan, self._settings, placement.backend)
-        with events.span("run", "run", run_id=self._writer.run_id):
-            self._journal.add(Entry(f"{self._plan.origin}: {placement.summary()}.", logging.WARNING))
-            self._writer.describe(skipped=skipped)
-            if sizes:
-                self._journal.add(Entry(progress=(0, len(sizes))))
-                cluster.connect(self._settings.backend != "cpu")
-                self._run_on_agents(placement, sizes)
-            else:
-                self._journal.warn("warning: none of the sizes can run with this plan, so nothing is measured.")
-            self._require_floor()
 
-    def _run_on_agents(self, placement: Placement, sizes: list[int]) -> None:
-        plan, settings, writer = self._plan, self._settings, self._writer
-        with_nccl = bool(settings.baseline) and placement.backend == "cuda" and len(placement.seats) == plan.ranks
-        profile = settings.nsys and f"{settings.nsys}/orch_run{writer.run_id}"
-        with agent_group(placement, settings.timeout, with_nccl, profile, self._journal) as group:
-            program = lower(plan, group.topology, self._checked)
-            tuned = [plan.digest] if settings.tuned else []
-            trials = patiently(lambda: stored_trials(writer.database, group.setting, tuned))
-            choices = {size: best_trial(trials, size, settings.dtype) for size in sizes}
-            done = writer.placed(group.agents, group.setting)
-            writer.describe(notes=method_notes(program, group, settings, with_nccl, choices))
-            if done:
-                self._journal.warn(f"Resuming after {counted(len(done), 'finished size')}.")
-            group.call("load", program)
-            deadline = time.monotonic() + (settings.timeout or math.inf)
-            with Observation(group, settings, writer) as observation:
-                for position, (size, choice) in enumerate(choices.items()):
-                    if size in done:
-                        continue
-                    self._journal.add(Entry(f"measuring {format_size(size)}", progress=(position, len(sizes))))
-                    try:
-                        measurements = self._measure(group, size, choice, deadline)
-                        traces = observation.trace_rows(plan, size, [m.trace for m in measurements if m.trace])
-                    except OrchError as error:
-                        raise type(error)(f"At size {format_size(size)}: {error}") from error
-                    self._store(program, position, size, choice, measurements[0], group.gpus_used, traces)
+class PlanRun:
+    kind = "plan"
 
-    def _measure(self, group: AgentGroup, size: int, choice: Trial | None, deadline: float) -> list[Measurement]:
-        settings = self._settings.with_geometry(choice.geometry) if choice else self._settings
-        left = deadline - time.monotonic() if settings.timeout else None
-        if left is not None and left <= 0:
-            raise OrchError(f"the --timeout of {settings.timeout:g} s has passed. Raise it, or run fewer sizes.")
-        return group.measure(self._plan, size, settings, left or WAIT_DEADLINE_SECONDS, left)
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        self.subject, self.settings = plan, settings
 
-    def _store(
-        self,
-        program: Program,
-        position: int,
-        size: int,
-        choice: Trial | None,
-        measurement: Measurement,
-        gpus_used: int,
-        traces: list[Row],
-    ) -> None:
-        result = summarise(program, size, self._settings.dtype, measurement, gpus_used)
-        result = replace(result, candidate=choice.candidate if choice else None)
-        nccl, at_size, error = measurement.nccl, f"At size {format_size(size)}", None
-        if measurement.wrong:
-            error = f"{at_size}: {self._plan.origin} gave a wrong result: {measurement.fault}. Try 'orch check' on it."
-        elif nccl and nccl.wrong:
-            error = f"{at_size}: NCCL's own collective gave a wrong result: {nccl.fault}. Run 'orch doctor'."
-        row = result_row(position, result, measurement.samples_us, nccl.samples_us if nccl else [])
-        self._writer.add_results([row], traces, error)
-        if error:
-            raise OrchError(error)
-        self._journal.add(Entry(f"{at_size}: {figure(result.time_us)} us, busbw {figure(result.busbw_gbps)} GB/s"))
+    @classmethod
+    def restore(cls, source: bytes, origin: str, settings: Settings) -> Self:
+        return cls(parse_plan(source, origin), settings)
 
-    def _require_floor(self) -> None:
-        if floor := self._settings.min_busbw:
-            peak = patiently(lambda: find_run(self._writer.database, self._writer.run_id)).peak_busbw_gbps or 0
-            if peak < floor:
-                raise OrchError(
-                    f"The peak bus bandwidth is {figure(peak)} GB/s, under the --min-busbw of {floor:g}. "
-                    "'orch compare' with a good run shows what changed."
-                )
+    @cached_property
+    def _checked(self) -> Checked | None:
+        return examine(self.subject) if self.settings.check else None
+
+    def vet(self) -> Report | None:
+        collective_of(self.subject)
+        if not self._checked:
+            require_in_range(self.subject)
+        return self._checked.report if self._checked else None
+
+    def require_fit(self, placement: Placement) -> None:
+        """A size that cannot run is only skipped."""
+
+    def carry_out(self, attempt: AttemptContext) -> None:
+        from orch.orchestrator.work.sweeper import Sweeper
+
+        Sweeper(self.subject, self._checked, self.settings, attempt).run()

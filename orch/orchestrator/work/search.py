@@ -1,47 +1,31 @@
-"""Turns what a caller wants tuned into searches, in a form that the queue can store."""
+"""A tuning search, as a kind of work, and how a caller's targets become searches."""
 
 import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import msgspec
 
-from orch.db.creation import Subject
+from orch.db.database import Database
+from orch.db.journal import read_entries
+from orch.db.values import Subject
 from orch.errors import OrchError, UsageError
-from orch.options import as_list, make_geometry
 from orch.orchestrator.placement import Placement
-from orch.orchestrator.work.sweep import require_ranks, tuning_sizes
+from orch.orchestrator.work.interface import AttemptContext
+from orch.orchestrator.work.plan_run import require_ranks
+from orch.orchestrator.work.sweep_sizes import tuning_sizes
 from orch.plans.collectives import COLLECTIVES, collective_name, collective_of
 from orch.plans.formats.loader import PlanLike, as_plan, parse_plan
 from orch.plans.ir import Plan
-from orch.records import Settings, Trial
+from orch.records import Run, Trial
+from orch.settings import Settings, as_list, make_geometry
 from orch.tuning.candidates import Candidate, Space, built_ins, candidates, label_plans
 from orch.tuning.results import Tuning
-
-
-class Search(NamedTuple):
-    plans: dict[str, Plan]  # by label, all of one collective and rank count
-    settings: Settings
-    space: Space
-    budget_s: float | None = None
-    fresh: bool = False  # whether stored trials are measured again
-
-    @property
-    def first(self) -> Plan:
-        return next(iter(self.plans.values()))
-
-    def candidates(self, placement: Placement) -> list[Candidate]:
-        for plan in self.plans.values():
-            collective_of(plan)
-        ranks_per_gpu = max(ranks for _, ranks in placement.seats) if placement.backend == "cuda" else None
-        return candidates(self.plans, self.space, ranks_per_gpu)
-
-    def tuning(self, setting: str, trials: list[Trial]) -> Tuning:
-        sources = {plan.digest: plan.source for plan in self.plans.values()}
-        return Tuning(self.first.collective, self.first.ranks, setting, trials, sources.__getitem__)
 
 
 class _Stored(msgspec.Struct):
@@ -51,27 +35,63 @@ class _Stored(msgspec.Struct):
     fresh: bool
 
 
-def as_subject(search: Search) -> Subject:
-    plans = {label: (plan.source, plan.origin) for label, plan in search.plans.items()}
-    source = msgspec.msgpack.encode(_Stored(plans, search.space, search.budget_s, search.fresh))
-    name = f"tune {search.first.collective}"
-    return Subject(hashlib.sha256(source).hexdigest(), name, search.first.collective, search.first.ranks, name, source)
+@dataclass
+class Search:
+    plans: dict[str, Plan]  # by label, all of one collective and rank count
+    settings: Settings
+    space: Space
+    budget_s: float | None = None
+    fresh: bool = False  # whether stored trials are measured again
+    kind: str = "search"
+
+    @classmethod
+    def restore(cls, source: bytes, origin: str, settings: Settings) -> Self:
+        stored = msgspec.msgpack.decode(source, type=_Stored)
+        plans = {label: parse_plan(*plan) for label, plan in stored.plans.items()}
+        return cls(plans, settings, stored.space, stored.budget_s, stored.fresh)
+
+    @property
+    def first(self) -> Plan:
+        return next(iter(self.plans.values()))
+
+    @cached_property
+    def subject(self) -> Subject:
+        plans = {label: (plan.source, plan.origin) for label, plan in self.plans.items()}
+        source = msgspec.msgpack.encode(_Stored(plans, self.space, self.budget_s, self.fresh))
+        name = f"tune {self.first.collective}"
+        return Subject(hashlib.sha256(source).hexdigest(), name, self.first.collective, self.first.ranks, name, source)
+
+    def vet(self) -> None:
+        """A plan with a fault only loses."""
+        for plan in self.plans.values():
+            collective_of(plan)
+
+    def require_fit(self, placement: Placement) -> None:
+        self.candidates(placement)
+        tuning_sizes(self.first, self.settings, placement.backend)
+
+    def carry_out(self, attempt: AttemptContext) -> None:
+        from orch.orchestrator.work.tuner import Tuner
+
+        require_winner(Tuner(self, attempt).run())
+
+    def candidates(self, placement: Placement) -> list[Candidate]:
+        self.vet()
+        ranks_per_gpu = max(ranks for _, ranks in placement.seats) if placement.backend == "cuda" else None
+        return candidates(self.plans, self.space, ranks_per_gpu)
+
+    def tuning_of(self, database: Database, run: Run) -> Tuning:
+        """From this search's finished run, even if no candidate won."""
+        for entry in reversed(read_entries(database, run.id, 0).values()):
+            if outcome := entry.outcome:
+                sources = {plan.digest: plan.source for plan in self.plans.values()}
+                shape = self.first.collective, self.first.ranks
+                return Tuning(*shape, outcome.setting, outcome.trials, sources.__getitem__, run.backend or "")
+        raise OrchError(run.error or f"The search, run {run.id}, was cancelled. Run it again to resume.")
 
 
-def from_source(source: bytes, settings: Settings) -> Search:
-    stored = msgspec.msgpack.decode(source, type=_Stored)
-    plans = {label: parse_plan(*plan) for label, plan in stored.plans.items()}
-    return Search(plans, settings, stored.space, stored.budget_s, stored.fresh)
-
-
-def validate_on(search: Search, placement: Placement) -> None:
-    """Raises now what would otherwise fail the search when its turn came."""
-    search.candidates(placement)
-    tuning_sizes(search.first, search.settings, placement.backend)
-
-
-def require_winner(tuning: Tuning) -> None:
-    if not any(trial.time_us for trial in tuning.trials):
+def require_winner(trials: Sequence[Trial]) -> None:
+    if not any(trial.time_us for trial in trials):
         raise OrchError("No candidate gave a right result, so there is no winner. Each trial has its reason.")
 
 

@@ -2,33 +2,34 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from orch.db.database import Database, patiently
-from orch.db.trials import store_plans, store_trials, stored_trials
+from orch.agents.agent import Agent
+from orch.db.database import patiently
+from orch.db.trials import stored_trials
+from orch.db.values import Sampled, TrialConditions
 from orch.errors import OrchError, OutOfMemoryError, UnsupportedError
-from orch.journal_entry import Entry
-from orch.orchestrator.cluster.connection import Cluster
-from orch.orchestrator.cluster.group import WAIT_DEADLINE_SECONDS, AgentGroup, agent_group
-from orch.orchestrator.journal import Journal
-from orch.orchestrator.placement import Placement
+from orch.journal_entry import Entry, Outcome
+from orch.orchestrator.cluster.group import WAIT_DEADLINE_SECONDS
+from orch.orchestrator.work.interface import AttemptContext
+from orch.orchestrator.work.results import winner_result
 from orch.orchestrator.work.search import Search
-from orch.orchestrator.work.sweep import out_of_bounds, tuning_sizes
+from orch.orchestrator.work.sweep_sizes import out_of_bounds, tuning_sizes
 from orch.phrases import counted, figure
 from orch.plans.checker.verdict import examine, refusal
 from orch.plans.ir import Plan
 from orch.plans.lowering.lower import lower
-from orch.records import Geometry, Trial
+from orch.records import Trial
+from orch.settings import Geometry
 from orch.sizes import format_size
 from orch.tuning.candidates import Candidate, candidate, own_geometry
-from orch.tuning.results import Tuning, winners
+from orch.tuning.results import winners, winners_by_margin
 
 _COMPILED_TOGETHER = 32  # few enough that a budget is not overrun by much
 _FINALISTS = 2
-_MARGIN = 0.98  # a finalist must beat the default by more than the noise between two timings
 _CONTENDING = 1.5  # a plan this much slower than the best cannot win, and is timed again only once
 
 Key = tuple[str, int, Geometry]
@@ -39,29 +40,22 @@ def _key(trial: Trial) -> Key:
 
 
 class Tuner:
-    def __init__(
-        self,
-        search: Search,
-        placement: Placement,
-        database: Database,
-        journal: Journal,
-        on_placed: Callable[[AgentGroup], object] = lambda _: None,
-    ) -> None:
-        self._search, self._settings, self._placement = search, search.settings, placement
-        self._database, self._journal, self._on_placed = database, journal, on_placed
+    def __init__(self, search: Search, attempt: AttemptContext) -> None:
+        self._search, self._settings, self._attempt = search, search.settings, attempt
+        self._placement = placement = attempt.placement
+        self._journal, self._writer = attempt.journal, attempt.journal.writer
         self._candidates = search.candidates(placement)
         self._sizes = tuning_sizes(search.first, self._settings, placement.backend)
         self._plans = {each.plan.digest: each.plan for each in self._candidates}
         self._trials: dict[Key, Trial] = {}
         self._agents = ExitStack()
 
-    def run(self, cluster: Cluster) -> Tuning:
+    def run(self) -> list[Trial]:
         """Each trial is stored before it is reported, so an interrupted search resumes."""
         self._journal.warn(f"{self._placement.summary()}.")
         self._deadline = time.monotonic() + (self._search.budget_s or math.inf)
         self._checked = {digest: examine(plan) for digest, plan in self._plans.items()}
-        patiently(lambda: store_plans(self._database, self._plans.values()))
-        cluster.connect(self._settings.backend != "cpu")
+        self._writer.add_plans(self._plans.values())
         with self._agents:
             self._start_agents()
             self._earlier = self._resumable()
@@ -79,18 +73,21 @@ class Tuner:
             self._journal.warn(
                 f"The budget ended the search with {counted(left, 'trial')} to go. Run it again to resume."
             )
-        return self._search.tuning(self._group.setting, list(self._trials.values()))
+        trials = list(self._trials.values())
+        self._journal.add(Entry(outcome=Outcome(self._group.setting, trials)))
+        results = (winner_result(self._plans[trial.plan_digest], trial) for trial in winners(trials))
+        self._writer.add_results([Sampled(position, result) for position, result in enumerate(results)])
+        return trials
 
     def _start_agents(self) -> None:
         self._agents.close()
-        starting = agent_group(self._placement, self._settings.timeout, journal=self._journal)
-        self._group: AgentGroup = self._agents.enter_context(starting)
-        self._on_placed(self._group)
+        self._group = self._agents.enter_context(self._attempt.agents(self._settings))
+        self._writer.placed(self._group.agents, self._group.setting)
         self._unlowered: dict[str, str] = {}
         for digest, plan in self._plans.items():
             if self._checked[digest].report.verdict != "error":
                 try:
-                    self._group.call("load", lower(plan, self._group.topology, self._checked[digest]))
+                    self._group.call(Agent.load, lower(plan, self._group.topology, self._checked[digest]))
                 except UnsupportedError as error:
                     self._unlowered[digest] = str(error)
 
@@ -99,7 +96,7 @@ class Tuner:
         if self._search.fresh:
             return {}
         stored = patiently(
-            lambda: stored_trials(self._database, self._group.setting, self._plans, self._group.software)
+            lambda: stored_trials(self._writer.database, self._group.setting, self._plans, self._group.software)
         )
         kept = {_key(t): t for t in stored if t.dtype == self._settings.dtype and t.status in ("ok", "wrong")}
         wanted = ((each.plan.digest, size, each.geometry) for each in self._candidates for size in self._sizes)
@@ -118,7 +115,7 @@ class Tuner:
                     if (ahead.plan.digest, size, ahead.geometry) not in self._earlier
                     and not self._obstacle(ahead, size)
                 ]
-                self._group.call("compile_ahead", work, self._settings.dtype)
+                self._group.call(Agent.compile_ahead, work, self._settings.dtype)
             if earlier := self._earlier.get((each.plan.digest, size, each.geometry)):
                 yield replace(earlier, candidate=each.name)
             # One trial is always made, so that repeating a short search gets somewhere.
@@ -128,7 +125,9 @@ class Tuner:
                 yield trial
 
     def _store(self, trials: Sequence[Trial]) -> None:
-        patiently(lambda: store_trials(self._database, self._group.setting, self._group.software, trials))
+        self._writer.add_trials(
+            TrialConditions(self._placement.backend, self._group.setting, self._group.software), trials
+        )
 
     def _obstacle(self, each: Candidate, size: int) -> dict[str, str] | None:
         report = self._checked[each.plan.digest].report
@@ -186,10 +185,7 @@ class Tuner:
             retimed.append(faulty[0] if faulty else replace(own[0], time_us=sum(times) / len(times)))
         # The default is timed even if the search leaves it out, but then cannot win.
         searched = [trial for trial in retimed if _key(trial) in self._trials]
-        handicapped = (
-            replace(t, time_us=t.time_us and t.time_us * (_MARGIN if t.geometry == default else 1)) for t in searched
-        )
-        chosen = [_key(trial) for trial in winners(handicapped)]
+        chosen = [_key(trial) for trial in winners_by_margin(searched, default)]
         updated = {_key(trial): replace(trial, chosen=False) for trial in tried if trial.chosen}
         for trial in searched:
             first_time = self._trials[_key(trial)]

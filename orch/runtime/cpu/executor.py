@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orch.agents.pattern import REDUCTIONS, numpy_type
 from orch.dtypes import DataType
 from orch.errors import DeadlockError, PlanError
 from orch.plans.collectives import held_buffers, storage
@@ -19,6 +18,7 @@ from orch.plans.lowering.program import Exchange, Program
 from orch.plans.lowering.stamping import is_stamped
 from orch.plans.scheduling import Blocked, Scheduler, Task
 from orch.plans.wait_messages import describe_waits
+from orch.runtime.cpu.arithmetic import REDUCTIONS, numpy_type
 from orch.runtime.transport import Transport
 
 _SCRATCH = (Buffer.SCRATCH, Buffer.PACKETS)

@@ -19,9 +19,9 @@ from orch.kernels.render import KERNEL_NAME, Kernel, Variant, render
 from orch.kernels.workspace import WorkspaceMap, number_counters
 from orch.plans.layout import UNIT, Layout
 from orch.plans.lowering.program import Phase, Program
-from orch.records import Geometry
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import load_module
+from orch.settings import Geometry
 
 
 class CompiledProgram:

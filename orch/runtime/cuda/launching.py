@@ -1,6 +1,5 @@
 """Kernel launches through the driver, for the attributes that CuPy cannot set."""
 
-import ctypes
 import functools
 import socket
 from collections.abc import Iterator
@@ -8,36 +7,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import cupy
+import numpy as np
+from cuda.bindings import driver as cuda
 from cupy.cuda import driver, runtime
 from numpy.typing import NDArray
 
 from orch.errors import ResourceError
 from orch.kernels.compiler import compile_cubin
 
-_COOPERATIVE = 2
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
-
-
-class _Attribute(ctypes.Structure):
-    _fields_ = (("id", ctypes.c_uint64), ("value", ctypes.c_int), ("rest", ctypes.c_char * 60))
-
-
-class _Configuration(ctypes.Structure):
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared_bytes", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.POINTER(_Attribute)),
-        ("attribute_count", ctypes.c_uint),
-    )
-
-
-@functools.cache
-def _driver() -> Any:
-    library = ctypes.CDLL("libcuda.so.1")
-    library.cuLaunchKernelEx.argtypes = (ctypes.c_void_p,) * 4
-    return library
+_COOPERATIVE = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+_EARLY_START = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
 
 @contextmanager
@@ -53,12 +32,12 @@ def explained_cuda_errors() -> Iterator[None]:
 @contextmanager
 def relaxed_capture() -> Iterator[None]:
     """Lets this thread allocate and load modules while its caller captures a graph."""
-    mode = ctypes.c_int(runtime.streamCaptureModeRelaxed)
-    driver.check_status(_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)))
+    status, mode = cuda.cuThreadExchangeStreamCaptureMode(cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    driver.check_status(status)
     try:
         yield
     finally:
-        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        cuda.cuThreadExchangeStreamCaptureMode(mode)
 
 
 @functools.cache
@@ -76,20 +55,22 @@ class KernelLaunch:
         self, function: Any, blocks: int, threads: int, arguments: NDArray[Any], cooperative: bool, early: bool
     ) -> None:
         """`early` lets the kernel start before its predecessor ends. It then waits for that itself."""
-        ids = [_COOPERATIVE] * cooperative + [_PROGRAMMATIC_STREAM_SERIALIZATION] * early
-        attributes = (_Attribute * 2)(*(_Attribute(number, 1) for number in ids))
-        self._configuration = _Configuration((blocks, 1, 1), (threads, 1, 1), 0, None, attributes, len(ids))
-        self._arguments = arguments  # the driver reads them through a bare address
-        self._parameters = ctypes.c_void_p(arguments.ctypes.data)
+        together, ahead = cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute()
+        together.id, together.value.cooperative = _COOPERATIVE, 1
+        ahead.id, ahead.value.programmaticStreamSerializationAllowed = _EARLY_START, 1
+        attributes = [together] * cooperative + [ahead] * early
+        self._configuration = launch = cuda.CUlaunchConfig()
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = blocks, 1, 1
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = threads, 1, 1
+        launch.attrs, launch.numAttrs = attributes, len(attributes)
+        # The driver reads both arrays through bare addresses, so they must live as long as this does.
+        self._arguments, self._parameters = arguments, np.array([arguments.ctypes.data], np.uint64)
         self._call = functools.partial(
-            _driver().cuLaunchKernelEx,
-            ctypes.addressof(self._configuration),
-            function.ptr,
-            ctypes.addressof(self._parameters),
-            None,
+            cuda.cuLaunchKernelEx, launch, cuda.CUfunction(function.ptr), self._parameters.ctypes.data, 0
         )
 
     def __call__(self, stream: int) -> None:
-        self._configuration.stream = stream
-        if status := self._call():
+        self._configuration.hStream = stream
+        (status,) = self._call()
+        if status:
             driver.check_status(status)

@@ -1,4 +1,4 @@
-"""Fits a request to its plan: the rank count, and the sizes that a run covers."""
+"""The sizes that a run covers: those asked for, fitted to its plan, or a default sweep."""
 
 from msgspec.structs import replace
 
@@ -6,7 +6,8 @@ from orch.dtypes import DATA_TYPES
 from orch.errors import UsageError
 from orch.plans.ir import NO_SIZE_LIMIT, Plan
 from orch.plans.layout import usable_size
-from orch.records import Settings, Skipped
+from orch.records import Skipped
+from orch.settings import Settings
 from orch.sizes import MAX_SIZE, format_size, parse_size
 
 _DEFAULT_SWEEPS = {
@@ -15,14 +16,6 @@ _DEFAULT_SWEEPS = {
     ("cpu", "Simple"): ("1K", "32K", "1M"),
     ("cpu", "LL"): ("1K", "8K", "64K"),
 }
-
-
-def require_ranks(plan: Plan, gpus: int | None) -> None:
-    if gpus is not None and gpus != plan.ranks:
-        raise UsageError(
-            f"{plan.origin}: the plan has {plan.ranks} ranks in its 'gpus' list, but --gpus is {gpus}. "
-            f"Use --gpus {plan.ranks}, or a plan written for {gpus}."
-        )
 
 
 def out_of_bounds(plan: Plan, size: int) -> str:

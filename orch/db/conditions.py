@@ -1,0 +1,62 @@
+"""Filters, as SQL."""
+
+import re
+from typing import get_args
+
+import sqlalchemy as sa
+
+from orch.db.database import LARGEST_INTEGER
+from orch.db.filters import Filters, parse_moment
+from orch.db.tables import AnyText, plans, runs, tags
+from orch.errors import UsageError
+from orch.kinds import KINDS
+from orch.plans.collectives import collective_name
+from orch.records import State
+
+IS_LISTED = runs.c.request.is_not(None) | runs.c.kind.not_in(
+    [name for name, kind in KINDS.items() if not kind.listed_unqueued]
+)
+
+
+def conditions_of(filters: Filters) -> list[sa.ColumnElement[bool]]:
+    """On the `runs` table alone."""
+    if filters.state is not None and filters.state.lower() not in get_args(State):
+        raise UsageError(f"{filters.state!r} is not a state. Use one of {', '.join(get_args(State))}.")
+    if filters.kind is not None and filters.kind.lower() not in KINDS:
+        raise UsageError(f"{filters.kind!r} is not a kind of run. Use one of {', '.join(KINDS)}.")
+    found: list[sa.ColumnElement[bool]] = [
+        runs.c[name] == value.lower()
+        for name in ("backend", "state", "kind")
+        if (value := getattr(filters, name)) is not None
+    ]
+    if filters.id is not None:
+        found.append(runs.c.id == max(0, min(filters.id, LARGEST_INTEGER)))
+    if of_plan := _plan_conditions(filters):
+        found.append(runs.c.plan_digest.in_(sa.select(plans.c.digest).where(*of_plan)))
+    if filters.gpu is not None:
+        found.append(runs.c.gpu_models.icontains(filters.gpu, autoescape=True))
+    if filters.host is not None:
+        hosts = sa.type_coerce(" " + runs.c.hosts + " ", AnyText)
+        # A short name also finds the same name with its domain.
+        found.append(sa.or_(*(hosts.icontains(f" {filters.host}{end}", autoescape=True) for end in " .")))
+    if filters.tag is not None:
+        found.append(runs.c.id.in_(sa.select(tags.c.run_id).where(tags.c.tag == filters.tag)))
+    if filters.since is not None:
+        found.append(runs.c.created_at >= parse_moment(filters.since))
+    if filters.until is not None:
+        found.append(runs.c.created_at < parse_moment(filters.until))
+    return found
+
+
+def _plan_conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
+    found: list[sa.ColumnElement[bool]] = []
+    if filters.plan is not None:
+        is_digest = re.fullmatch("[0-9a-f]{8,64}", filters.plan)
+        found.append(
+            (plans.c.name == filters.plan) | (plans.c.digest.startswith(filters.plan) if is_digest else sa.false())
+        )
+    if filters.collective is not None:
+        found.append(plans.c.collective == collective_name(filters.collective))
+    if filters.ranks is not None:
+        found.append(plans.c.ranks == max(0, min(filters.ranks, LARGEST_INTEGER)))
+    return found

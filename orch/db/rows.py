@@ -1,0 +1,69 @@
+"""Turns records into rows, as a step within a transaction."""
+
+import zlib
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from orch.db import tables
+from orch.db.database import Database
+from orch.db.values import PackedTrace, Sampled, Subject, TrialConditions
+from orch.plans.ir import Plan
+from orch.records import AgentInfo, Trial
+
+_TRIAL_IDENTITY = ("setting", "plan_digest", "dtype", "size_bytes", "threads", "split", "packet")
+
+
+def store_plan(database: Database, connection: sa.Connection, plan: Subject | Plan) -> None:
+    values = {"digest": plan.digest, "name": plan.name, "collective": plan.collective, "ranks": plan.ranks}
+    connection.execute(database.insert_if_new(tables.plans).values(**values, source=zlib.compress(plan.source)))
+
+
+def insert_for_run(
+    database: Database, connection: sa.Connection, table: sa.Table, run_id: int, rows: list[dict[str, Any]]
+) -> None:
+    if rows:
+        connection.execute(database.insert_if_new(table).values(run_id=run_id), rows)
+
+
+def store_results(
+    database: Database,
+    connection: sa.Connection,
+    run_id: int,
+    results: Sequence[Sampled],
+    traces: Sequence[PackedTrace],
+) -> None:
+    rows = [
+        msgspec.to_builtins(each.result)
+        | {"position": each.position, "samples_us": each.samples_us, "nccl_samples_us": each.nccl_samples_us}
+        for each in results
+    ]
+    insert_for_run(database, connection, tables.results, run_id, rows)
+    insert_for_run(database, connection, tables.traces, run_id, [trace._asdict() for trace in traces])
+
+
+def store_agents(database: Database, connection: sa.Connection, run_id: int, agents: Sequence[AgentInfo]) -> None:
+    connection.execute(tables.agents.delete().where(tables.agents.c.run_id == run_id))
+    rows = [msgspec.to_builtins(agent) | {"position": position} for position, agent in enumerate(agents)]
+    insert_for_run(database, connection, tables.agents, run_id, rows)
+    gpus = [agent.gpu for agent in agents if agent.gpu]
+    summary = {
+        "gpus_used": len({gpu.uuid for gpu in gpus}),
+        "nodes": len({agent.node for agent in agents}),
+        "hosts": " ".join(sorted({agent.host for agent in agents})) or None,
+        "gpu_models": ", ".join(sorted({gpu.model for gpu in gpus})) or None,
+    }
+    connection.execute(tables.runs.update().where(tables.runs.c.id == run_id).values(summary))
+
+
+def store_trials(connection: sa.Connection, conditions: TrialConditions, measured: Sequence[Trial]) -> None:
+    """Each replaces the earlier trial of its candidate and size."""
+    trials = tables.trials
+    for trial in measured:
+        row = msgspec.to_builtins(trial) | conditions._asdict()
+        del row["best_so_far"]
+        connection.execute(trials.delete().where(*(trials.c[name] == row[name] for name in _TRIAL_IDENTITY)))
+        connection.execute(trials.insert().values(**row, measured_at=datetime.now(UTC)))

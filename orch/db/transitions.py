@@ -1,0 +1,118 @@
+"""Every change of a run's state, as a step within a transaction.
+
+Each starts with a conditional update, so of two rivals exactly one succeeds.
+"""
+
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import msgspec
+import sqlalchemy as sa
+
+from orch.db.database import Database
+from orch.db.tables import attempts, journal, runs
+from orch.journal_entry import Entry
+from orch.phrases import METHODS, counted
+from orch.records import AttemptKey, Seats, State
+
+
+def is_open(key: AttemptKey) -> sa.ColumnElement[bool]:
+    return sa.and_(attempts.c.run_id == key.run_id, attempts.c.number == key.number, attempts.c.finished_at.is_(None))
+
+
+def append_entries(connection: sa.Connection, run_id: int, entries: Sequence[Entry]) -> None:
+    """The caller has locked the run or its attempt, so a run's ids rise in the order that they are committed."""
+    if entries:
+        rows = [{"run_id": run_id, "entry": msgspec.to_builtins(entry)} for entry in entries]
+        connection.execute(journal.insert(), rows)
+
+
+def start_attempt(
+    database: Database,
+    connection: sa.Connection,
+    run_id: int,
+    backend: str,
+    *,
+    seats: Seats = (),
+    job: str | None = None,
+    process: str | None = None,
+) -> AttemptKey | None:
+    """Takes a queued run, unless it was cancelled or taken first."""
+    claim = runs.update().where(runs.c.id == run_id, runs.c.state == "queued")
+    if not connection.execute(claim.values(state="running", backend=backend, method=METHODS[backend])).rowcount:
+        return None
+    key = AttemptKey(run_id, 1 + _count(connection, run_id))
+    connection.execute(
+        attempts.insert().values(
+            **key._asdict(),
+            started_at=datetime.now(UTC),
+            faulted=False,
+            job=job,
+            seats=seats,
+            placed=False,
+            process=process,
+            heartbeat=database.now,
+        )
+    )
+    return key
+
+
+def _count(connection: sa.Connection, run_id: int, *conditions: sa.ColumnElement[bool]) -> int:
+    return connection.execute(sa.select(sa.func.count()).where(attempts.c.run_id == run_id, *conditions)).scalar_one()
+
+
+def _close(connection: sa.Connection, key: AttemptKey, cause: str | None, faulted: bool = False) -> bool:
+    closing = attempts.update().where(is_open(key)).values(finished_at=datetime.now(UTC), cause=cause, faulted=faulted)
+    return bool(connection.execute(closing).rowcount)
+
+
+def finish_run(connection: sa.Connection, run_id: int, was: State, state: State, cause: str | None) -> bool:
+    values = {"state": state, "finished_at": datetime.now(UTC), "error": cause if state == "failed" else None}
+    if not connection.execute(runs.update().where(runs.c.id == run_id, runs.c.state == was).values(values)).rowcount:
+        return False
+    append_entries(connection, run_id, [Entry(f"Run {run_id} {state}" + (f": {cause}" if cause else "."))])
+    return True
+
+
+def finish_attempt(connection: sa.Connection, key: AttemptKey, state: State, cause: str | None = None) -> None:
+    if _close(connection, key, cause):
+        finish_run(connection, key.run_id, "running", state, cause)
+
+
+def lose_attempt(
+    connection: sa.Connection, key: AttemptKey, cause: str, *, faulted: bool = True, will_resume: bool = False
+) -> Entry | None:
+    """Queues the run again if it may be retried, and then returns the journal's notice of that. Otherwise it fails.
+
+    A run that never went through the queue is retried only by its own command, which says so with `will_resume`.
+    """
+    if not _close(connection, key, cause, faulted):
+        return None
+    columns = runs.c.error, runs.c.request.is_(None).label("unqueued"), sa.cast(runs.c.settings, sa.Text).label("text")
+    run, retries = connection.execute(sa.select(*columns).where(runs.c.id == key.run_id)).one(), 0
+    with suppress(ValueError, AttributeError, TypeError):  # a damaged run must still be able to end
+        retries = int(json.loads(run.text).get("retries", 0))
+    if run.error:  # stored with a wrong result, which no retry may hide
+        failure = run.error
+    elif _count(connection, key.run_id, attempts.c.faulted) > retries:
+        advice = f"It failed after {counted(retries + 1, 'attempt')}." if retries else "--retries would resume it."
+        failure = f"{cause} {advice}"
+    elif run.unqueued and not will_resume:
+        failure = f"{cause} 'orch rerun {key.run_id}' repeats it."
+    else:
+        connection.execute(runs.update().where(runs.c.id == key.run_id).values(state="queued"))
+        notice = Entry(f"Run {key.run_id} will resume, since attempt {key.number} ended: {cause}", logging.WARNING)
+        append_entries(connection, key.run_id, [notice])
+        return notice
+    finish_run(connection, key.run_id, "running", "failed", failure)
+    return None
+
+
+def renew(database: Database, connection: sa.Connection, key: AttemptKey, **values: object) -> bool:
+    """Records a heartbeat and locks the attempt until the transaction ends. False if it has been closed."""
+    return bool(
+        connection.execute(attempts.update().where(is_open(key)).values(heartbeat=database.now, **values)).rowcount
+    )

@@ -1,0 +1,69 @@
+"""Every private name of Ray's that orch relies on. A test fails when one moves, and pyproject.toml pins the version."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ray._private import ray_constants
+from ray._private.state import available_resources_per_node
+from ray._private.worker import get_dashboard_url
+from ray._raylet import AuthenticationTokenLoader
+
+HEAD_RESOURCE = "node:__internal_head__"
+RAY_COMMAND = (sys.executable, "-m", "ray.scripts.scripts")
+VITAL_PROGRAMS = ("raylet", "gcs_server")
+# Without this file in its home, Ray asks cloud metadata services where it runs, even with statistics off.
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id."""
+    return dict(available_resources_per_node())
+
+
+def dashboard_address() -> str | None:
+    address: str | None = get_dashboard_url()
+    return address
+
+
+def forget_token() -> None:
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Ray reads the variable for this when it is imported, which the caller may have done long ago."""
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def private_start_options(address: str, folder: Path) -> dict[str, str]:
+    """For `ray.init`."""
+    return {"_node_ip_address": address, "_temp_dir": str(folder)}
+
+
+def nsight_environment(options: dict[str, str]) -> dict[str, Any]:
+    return {"_nsight": options}
+
+
+def exit_actor(actor: Any) -> Any:
+    """Unlike `ray.kill`, it lets the process end by itself."""
+    return actor.__ray_terminate__.remote()
+
+
+def limit_requests(job_client: Any, seconds: float) -> None:
+    job_client._do_request = functools.partial(job_client._do_request, timeout=seconds)
+
+
+def job_details(job_client: Any, job: str) -> dict[str, Any] | None:
+    """None for an unknown Job, which the public call tells from a failure only in its wording."""
+    reply = job_client._do_request("GET", f"/api/jobs/{job}")
+    if reply.status_code not in (200, 404):
+        job_client._raise_error(reply)
+    return dict(reply.json()) if reply.status_code == 200 else None

@@ -1,0 +1,48 @@
+"""The file that carries a tuning, with its plans, from `orch best -o` to an application."""
+
+import json
+import os
+from typing import Any
+
+import msgspec
+
+from orch.errors import UsageError
+from orch.files import write_file
+from orch.plans.formats.document import parse_document, read_file
+from orch.records import Trial
+
+FORMAT = 1
+_ADVICE = "Write it again with 'orch best -o'."
+_CPU_SETTING_WITHOUT_BACKEND = "the CPU back end"  # all that marks a CPU tuning in a file that has no `backend` key
+
+
+class TuningFile(msgspec.Struct):
+    orch_tuning: int
+    collective: str
+    ranks: int
+    setting: str
+    trials: list[Trial]
+    plans: dict[str, dict[str, Any]]  # by digest
+    backend: str
+
+    def source_of(self, digest: str) -> bytes:
+        return json.dumps(self.plans[digest]).encode()
+
+
+def write_tuning_file(path: str | os.PathLike[str], content: TuningFile) -> None:
+    write_file(path, json.dumps(msgspec.to_builtins(content)).encode() + b"\n")
+
+
+def read_tuning_file(path: str | os.PathLike[str]) -> TuningFile:
+    data, origin = read_file(path)
+    document = parse_document(data, origin)
+    if document.get("orch_tuning") != FORMAT:
+        raise UsageError(f"{origin} is not a tuning file, or comes from a newer orch. {_ADVICE}")
+    on_cpu = str(document.get("setting")).startswith(_CPU_SETTING_WITHOUT_BACKEND)
+    try:
+        content = msgspec.convert({"backend": "cpu" if on_cpu else "cuda"} | document, TuningFile)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{origin}: the tuning file is damaged: {error}. {_ADVICE}") from None
+    if any(trial.time_us and trial.plan_digest not in content.plans for trial in content.trials):
+        raise UsageError(f"{origin}: the tuning file lacks the plan of one of its trials. {_ADVICE}")
+    return content

@@ -1,0 +1,49 @@
+"""Runs `orch` commands: in this process, which is quick, or in their own where the process itself is under test."""
+
+import io
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from unittest import mock
+
+from orch.cli import app
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "orch", *map(str, arguments)]
+
+
+def _checked(done, status):
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, f"status {done.returncode}: {done.stdout}{done.stderr}"
+    return done
+
+
+def cli_process(*arguments, status=0, **environment):
+    done = subprocess.run(command(*arguments), capture_output=True, text=True, env=os.environ | environment)
+    return _checked(done, status)
+
+
+def cli(*arguments, status=0, **environment):
+    logger = logging.getLogger("orch")
+    with ExitStack() as restore:
+        restore.enter_context(mock.patch.dict(os.environ, environment))
+        restore.enter_context(mock.patch.multiple(logger, handlers=[], propagate=True))
+        restore.callback(logger.setLevel, logger.level)
+        for stop in (signal.SIGTERM, signal.SIGHUP):
+            restore.callback(signal.signal, stop, signal.getsignal(stop))
+        out, err = (restore.enter_context(redirect(io.StringIO())) for redirect in (redirect_stdout, redirect_stderr))
+        returned = app.run(list(map(str, arguments)))
+    return _checked(subprocess.CompletedProcess(arguments, returned, out.getvalue(), err.getvalue()), status)
+
+
+def cli_json(*arguments, **options):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    lines = cli(*arguments, "--json", **options).stdout.splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
