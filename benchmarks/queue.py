@@ -12,7 +12,7 @@ import orch
 from orch.db import tables
 from orch.db.database import Database
 from tests.support.commands import cli_process
-from tests.support.queueing import PLAN, QUICK, crowd, full_cluster
+from tests.support.queueing import PLAN, QUICK, await_in_turn, full_cluster, submit_crowd
 from tests.support.samples import EXAMPLES
 from tests.support.servers import named, postgres_server, service, service_family
 
@@ -58,7 +58,9 @@ def main() -> None:
             os.environ["ORCH_DB_URL"] = url
             with service():
                 print(f"{name}\n  the idle dispatcher: {dispatcher_load()}")
-                runs = crowd(6, 5)
+                with full_cluster():
+                    ids = submit_crowd(6, 5)
+                runs = await_in_turn(ids)
                 seconds = (max(run.finished_at for run in runs) - runs[0].attempts[0].started_at).total_seconds()
                 print(f"  {len(runs)} runs from 6 processes ran once each, in order of priority, in {seconds:.0f} s")
                 long_queue()

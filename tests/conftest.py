@@ -18,6 +18,16 @@ os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", NCCL_SOCKET_IFNAME="lo"
 os.environ.pop("RAY_ADDRESS", None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a cluster, a service or loaded plans share a worker, and those that wait most start first."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            folder = item.path.parent.name
+            item.add_marker(pytest.mark.xdist_group(folder if folder in ("joined", "corpus") else item.path.stem))
+    items.sort(key=lambda item: "cluster" not in item.path.parts)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (visible_gpu_count() and find_spec("cupy")):
         pytest.skip("needs an NVIDIA GPU and CuPy")

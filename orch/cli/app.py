@@ -1,6 +1,7 @@
 """The `orch` command's start. Imports are most of a short command's time, so as little as possible is loaded."""
 
 import atexit
+import errno
 import gc
 import io
 import sys
@@ -32,10 +33,11 @@ def run(arguments: list[str]) -> int:
             build_app(arguments[0] if arguments else "")(arguments, prog_name="orch")
         except SystemExit as stop:
             return int(stop.code or 0)
-        except OSError:
-            with writing_results():  # help is printed by Click
-                sys.stdout.flush()
-            raise
+        except OSError as error:
+            if error.errno != errno.ENOSPC or error.filename:
+                raise
+            with writing_results():  # Click prints help by itself
+                raise
         return 0
 
     vars(options).update(vars(Globals()))

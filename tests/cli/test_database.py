@@ -3,11 +3,9 @@
 import json
 import re
 import resource
-import sqlite3
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
@@ -22,10 +20,12 @@ from orch.db.recording import RunWriter
 from orch.db.service import announce, live_service
 from orch.db.values import Sampled
 from orch.errors import SupersededError
+from orch.orchestrator.work.interface import restore_work
 from orch.records import Service
 from tests.support import stored
 from tests.support.commands import cli, cli_json, command
 from tests.support.samples import DEADLOCK, FAMILIES, FIXTURES
+from tests.support.stored import restore
 
 SCHEMAS = sorted(FIXTURES.glob("schema_*.sql"))
 both = pytest.mark.usefixtures("either_database")
@@ -129,24 +129,35 @@ def test_any_reader_ends_an_attempt_or_a_service_that_has_fallen_silent():
     assert announce(Database(), rival) and not announce(Database(), remote)
 
 
-@pytest.mark.parametrize("fixture", SCHEMAS, ids=lambda path: path.stem)
-def test_a_database_of_each_schema_opens_whole_and_takes_new_runs(fixture, database, tmp_path):
-    def contents(columns=None):
-        with closing(sqlite3.connect(database)) as connection:
-            names = [name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
-            columns = columns or {
-                name: ", ".join(f'"{row[1]}"' for row in connection.execute(f"PRAGMA table_info({name})"))
-                for name in set(names) - {"alembic_version", "sqlite_sequence"}
-            }
-            return columns, {
-                name: set(connection.execute(f"SELECT {kept} FROM {name}")) for name, kept in columns.items()
-            }
+def contents(engine, columns=None):
+    """By table, the names of its columns and its rows."""
+    with engine.connect() as connection:
+        found = sa.inspect(connection)
+        names = set(found.get_table_names()) - {"alembic_version"}
+        columns = columns or {name: [column["name"] for column in found.get_columns(name)] for name in names}
+        selects = {name: sa.table(name, *map(sa.column, kept)).select() for name, kept in columns.items()}
+        return columns, {name: sorted(map(repr, connection.execute(select))) for name, select in selects.items()}
 
-    with closing(sqlite3.connect(database)) as connection:
-        connection.executescript(fixture.read_text())
-    columns, before = contents()
+
+@both
+def test_a_released_database_opens_whole_with_its_queued_runs():
+    engine = restore(FIXTURES / "release_acae238.sql")
+    columns, before = contents(engine)
+    assert [(run["id"], run["priority"]) for run in cli_json("status")[0]["queued"]] == [(2, 3), (3, 0)]
+    assert contents(engine, columns)[1] == before
+    assert "time (CPU us)" in cli("best", "sendrecv").stdout and cli_json("explain", "before")
+    for run_id in (2, 3):
+        assigned = RunWriter(Database(), claim(run_id)).assignment()
+        work = restore_work(assigned.kind, assigned.source, assigned.plan_path, assigned.settings)
+        assert work.subject.digest == orch.runs(id=run_id)[0].plan_digest
+
+
+@both
+@pytest.mark.parametrize("fixture", SCHEMAS, ids=lambda path: path.stem)
+def test_a_database_of_each_schema_opens_whole_and_takes_new_runs(fixture, tmp_path):
+    columns, before = contents(engine := restore(fixture))
     (traced,) = orch.runs(gpu="h100", host="node0", tag="traced")
-    assert contents(columns)[1] == before
+    assert contents(engine, columns)[1] == before
     assert (traced.gpus_used, traced.nodes, round(traced.results[1].time_us, 2)) == (1, 1, 5.51)
     assert "CUDA events" in traced.method and orch.compare(traced, traced).overall.change == 0
     assert cli_json("explain", "traced")[0]["size_bytes"] == 1 << 20

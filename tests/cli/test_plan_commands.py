@@ -5,9 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 import orch
-from orch.settings import Settings
 from tests.support.commands import cli, cli_json, cli_process
-from tests.support.in_process import measure_in_process
 from tests.support.notation import reread
 from tests.support.samples import (
     BUILT_INS,
@@ -15,11 +13,7 @@ from tests.support.samples import (
     DEADLOCK,
     EXAMPLES,
     FAMILIES,
-    MANIFEST,
-    RUNS,
-    each,
     needs_corpus,
-    sample,
 )
 
 
@@ -51,19 +45,6 @@ def test_plan_new_refuses_without_touching_the_file(tmp_path, arguments, expecte
     (kept := tmp_path / "kept.json").write_text("mine")
     assert expected in cli("plan", "new", *arguments.split(), "-o", kept, status=2).stderr
     assert kept.read_text() == "mine"
-
-
-@each([name for name in RUNS if name.startswith("v1/")])
-def test_every_v1_plan_converts_checks_and_runs(name):
-    converted = reread(sample(name))
-    assert converted.dialect == "v2"
-    assert orch.check(converted).verdict == "ok"
-    assert measure_in_process(converted, [3000], Settings(iters=1, warmup=0, check=False), "cpu")[0].fault == ""
-
-
-@each([row["file"] for row in MANIFEST if row["dialect"] == "v2" and int(row["ranks"]) <= 8])
-def test_writing_a_v2_plan_keeps_every_op(name):
-    assert reread(sample(name)).blocks == sample(name).blocks
 
 
 @needs_corpus

@@ -1,6 +1,3 @@
-import sqlite3
-from contextlib import closing
-
 from msgspec.structs import replace
 
 import orch
@@ -13,9 +10,8 @@ from tests.support.samples import FAMILIES, FIXTURES
 NAME = """=1+1 <script>document.title = "ran"</script> "><img src="http://127.0.0.1:9/x"> $\\frac$ {{ 7*7 }} 漢"""
 
 
-def test_a_report_renders_offline_with_every_part_and_names_stay_text(database, tmp_path):
-    with closing(sqlite3.connect(database)) as connection:
-        connection.executescript((FIXTURES / "schema_0001.sql").read_text())
+def test_a_report_renders_offline_with_every_part_and_names_stay_text(tmp_path):
+    stored.restore(FIXTURES / "schema_0001.sql")
     plan = reread(replace(FAMILIES["reduce"], name=NAME))
     for time in (3, 4):
         stored.store({1024: time, 1 << 20: 10 * time}, stored.agents_on(NAME, NAME), plan=plan, tags=[NAME])

@@ -3,18 +3,22 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
 
 import orch
+from orch import processes
 from tests.support.commands import cli, cli_json, cli_process, command
-from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES
+from tests.support.samples import EXAMPLES, FAMILIES
+from tests.support.servers import eventually
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+PRIVATE = ("HOME", "PATH", "RAY_AUTH_TOKEN")  # which orch changes for its own Ray alone
 
 
 def test_the_main_job_runs_and_is_shown_and_rerun(tmp_path):
@@ -24,26 +28,34 @@ def test_the_main_job_runs_and_is_shown_and_rerun(tmp_path):
     assert list(user_home.iterdir()) == []
     shown = cli("show", "last").stdout
     assert shown.split("\n\n")[:2] == done.stdout.split("\n\n")[:2] and "CPU time (us)" in shown
+    before = dict(os.environ)
     (first,), (again,) = cli_json("show", 1), cli_json("rerun", 1, "--tag", "again", **NO_GPU)
     assert (again["id"], again["state"], again["tags"], again["gpus_used"]) == (2, "succeeded", ["again"], 0)
-    assert [result["size_bytes"] for result in again["results"]] == [
-        result["size_bytes"] for result in first["results"]
-    ]
+    assert [each["size_bytes"] for each in again["results"]] == [each["size_bytes"] for each in first["results"]]
+    # A second Ray in the same process.
+    assert orch.submit(FAMILIES["put"], sizes="1K", iters=1, backend="cpu").state == "succeeded"
+    assert [os.environ.get(name) for name in PRIVATE] == [before.get(name) for name in PRIVATE]
 
 
-def test_python_can_submit_twice_and_keeps_its_environment(saved):
-    script = (
-        "import os, sys, orch; path, home = sys.argv[1], os.environ['HOME'];"
-        "print([orch.submit(path, sizes='1K', iters=1).state for _ in range(2)], os.environ['HOME'] == home)"
-    )
-    arguments = [sys.executable, "-c", script, saved(FAMILIES["put"])]
-    done = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | NO_GPU)
-    assert done.stdout == "['succeeded', 'succeeded'] True\n", done.stderr
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_a_command_that_is_stopped_while_ray_starts_leaves_no_folder_for_long(saved, stop, monkeypatch):
+    with TemporaryDirectory(dir="/tmp") as parent:
+        monkeypatch.setenv("RAY_TMPDIR", parent)
+        with subprocess.Popen(command("submit", saved(FAMILIES["put"]), "--backend", "cpu")) as process:
+            family = eventually(lambda: psutil.Process(process.pid).children())
+            cli("runs")
+            assert list(Path(parent).glob("orch-*")), "a living command's folder was cleared"
+            process.send_signal(stop)
+        eventually(lambda: not any(map(processes.still_runs, family)))
+        assert bool(list(Path(parent).glob("orch-*"))) == (stop == signal.SIGKILL)
+        outcome = process.returncode, cli_json("runs")[0]["state"]
+        assert outcome == ((130, "cancelled") if stop == signal.SIGTERM else (-9, "failed"))
+        assert not list(Path(parent).glob("orch-*"))
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_is_cancelled_with_its_finished_sizes_and_leaves_no_process(saved, stop):
-    sizes = ["--size", "1K", "--size", "64M", "--iters", "500"]
+    sizes = ["--size", "1K", "--size", "64M", "--iters", "50"]
     arguments = command("submit", saved(FAMILIES["reduce"]), *sizes)
     # A shell's background jobs ignore Ctrl-C, and pass that on to their children.
     in_foreground = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
@@ -64,50 +76,3 @@ def test_an_interrupted_run_is_cancelled_with_its_finished_sizes_and_leaves_no_p
     assert peers <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"} and len(started) > 3
     _, alive = psutil.wait_procs(started, timeout=2)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
-
-
-@pytest.mark.parametrize(
-    ("flags", "expected"),
-    [
-        ("--gpus 3", "the plan has 2 ranks"),
-        ("--size 1X", "is not a size"),
-        ("-b 1M -e 1K", "after its end"),
-        ("-b 1 -e 1G -f 1.001", "over 1024 sizes"),
-        ("--dtype float64", "not a supported data type"),
-        ("--iters 0", "--iters is 0"),
-        ("--threads 100", "multiple of 32"),
-        ("--timeout nan", "--timeout is nan"),
-        ("--min-busbw -1", "--min-busbw is -1"),
-        ("--retries 1000", "--retries is 1000"),
-        ("--packet ll128", "ll16 or ll8"),
-        ("--tag 12", "mistaken for a run's id"),
-        ("--share --exclusive", "Leave one out"),
-        ("--tuned --split 2", "--tuned chooses"),
-        ("--exclusive", "has no GPU"),
-        ("--backend cuda", "Use --backend cpu"),
-        ("--nodes 2", "needs 2 nodes"),
-        ("--address nonsense", "HOST:PORT"),
-    ],
-)
-def test_bad_usage_exits_with_2_and_stores_nothing(saved, flags, expected):
-    assert expected in cli("submit", saved(FAMILIES["put"]), *flags.split(), status=2, **NO_GPU).stderr
-    assert orch.runs() == []
-
-
-def test_a_faulty_plan_is_refused_before_any_cluster_is_needed(saved):
-    (run,) = cli_json("submit", saved(DEADLOCK), "--address", "nonsense", status=1)
-    assert (run["state"], run["verdict"], run["findings"][0]["kind"], run["nodes"]) == (
-        "failed",
-        "error",
-        "deadlock",
-        0,
-    )
-
-
-def test_an_index_out_of_range_is_refused_with_its_place_even_unchecked():
-    path = EXAMPLES / "findings" / "out-of-range.json"
-    for flags, status in (([], 1), (["--no-check"], 2)):
-        assert (
-            "rank 0, thread block 0, op 3 (put): index out of range"
-            in cli("submit", path, *flags, status=status).stderr
-        )

@@ -15,12 +15,12 @@ from msgspec.structs import replace
 
 import orch
 from orch.orchestrator.cluster.private_ray import environment
-from tests.support import servers
+from tests.support import servers, stored
 from tests.support.commands import cli, cli_json, command
 from tests.support.notation import reread
 from tests.support.programs import browser_page
-from tests.support.queueing import PLAN, QUICK, crowd, gate
-from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES, LARGE
+from tests.support.queueing import PLAN, QUICK, await_in_turn, gate, submit_crowd
+from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES, FIXTURES, LARGE
 from tests.support.servers import eventually, named, new_database, service_family
 
 WRONG = EXAMPLES / "findings" / "wrong-result.json"
@@ -34,13 +34,21 @@ def service(request, tmp_path_factory):
     home = tmp_path_factory.mktemp("service")
     url = new_database(request.param, request, home)
     variables = {"ORCH_HOME": str(home), "ORCH_DB_URL": url, "CUDA_VISIBLE_DEVICES": ""}
-    with environment(variables), servers.service() as started:
-        yield started | {"url": url}
+    with environment(variables):
+        # SQLite starts as a released orch left it, with a plan and a search in the queue.
+        if request.param == "sqlite":
+            stored.restore(FIXTURES / "release_acae238.sql")
+        submit_crowd(6 if LARGE or request.param == "postgres" else 2, 5 if LARGE else 1)
+        backlog = [run.id for run in orch.runs(state="queued")]
+        with servers.service() as started:
+            yield started | {"url": url, "backlog": backlog}
 
 
 def pytest_generate_tests(metafunc):
     only = metafunc.definition.get_closest_marker("only_on")
-    metafunc.parametrize("service", only.args if only else ("sqlite", "postgres"), indirect=True, scope="module")
+    kinds = [kind for kind in ("sqlite", "postgres") if not only or kind in only.args]
+    services = [pytest.param(kind, marks=pytest.mark.xdist_group(f"service on {kind}")) for kind in kinds]
+    metafunc.parametrize("service", services, indirect=True, scope="module")
 
 
 @pytest.fixture(autouse=True)
@@ -72,9 +80,10 @@ def agents():
     return named(service_family(), "ray::AgentActor")
 
 
-def test_runs_from_six_processes_finish_once_each_in_order_of_priority():
-    runs = crowd(6, 5 if LARGE else 1)
-    assert runs[0].settings.priority == 1 and runs[-1].settings.priority == -1
+def test_runs_from_several_processes_and_releases_finish_once_each_in_order_of_priority(service):
+    runs = await_in_turn(service["backlog"])
+    assert len({run.settings.priority for run in runs}) == 3
+    assert all(len(run.results) == len(run.settings.sizes) for run in runs)
 
 
 @on_sqlite
@@ -98,7 +107,7 @@ def test_up_twice_is_harmless_and_ray_wants_its_token_and_listens_on_loopback(se
 
 @on_sqlite
 def test_the_dashboard_shows_true_states_and_wrong_data_is_never_retried(service, saved):
-    name = "<b>mine</b> $(touch x) 'q'"
+    name = "<b>réduction</b> 漢 $(touch x) 'q'"
     plans = saved(reread(replace(FAMILIES["put"], name=name))), WRONG
     done = cli("submit", *plans, "--no-check", "--retries", 3, "--json", *QUICK, status=1)
     assert "2 ranks on the CPU back end" in done.stderr.splitlines()[0]
@@ -112,6 +121,7 @@ def test_the_dashboard_shows_true_states_and_wrong_data_is_never_retried(service
     counted = rf'ray_orch_runs{{.*state="failed".*}} {len(orch.runs(state="failed"))}\.0'
     eventually(lambda: re.search(counted, ask(service, service["metrics"])))
     eventually(lambda: re.search(f'ray_orch_busbw_gbps{{.*"{good.plan_digest[:8]}"', ask(service, service["metrics"])))
+    assert [cli_json("status")[0]["service"][key] for key in ("restarts", "trouble")] == [0, None]
     with browser_page() as page:
         page.goto(f"{service['dashboard']}/#/jobs")
         page.locator("input[type=password]").fill(Path(service["token_file"]).read_text())
@@ -132,7 +142,7 @@ def test_a_dead_agent_and_a_dead_runner_resume_from_the_unfinished_size_and_no_p
         assert postgres.password not in str(agent.environ()) + ask(service, f"{service['dashboard']}/api/jobs/")
         agent.kill()
         eventually(lambda: cli("logs", run.id).stdout.count("Resuming after 2 finished sizes"))
-        named(service_family(), "service.job")[-1].kill()
+        named(service_family(), "service.job_runner")[-1].kill()
         eventually(lambda: len(orch.runs(limit=1)[0].attempts) == 3)
     finished = orch.wait(run)
     assert (finished.state, finished.results[:2], len(finished.results)) == ("succeeded", run.results, 3)
@@ -199,3 +209,10 @@ def test_searches_queue_too_and_python_hears_a_served_run():
     trials = cli_json(*search)
     assert [trial["candidate"] for trial in trials] == cli(*search, "--list").stdout.split()
     assert cli_json("best", "allgather")[0]["candidate"] == orch.runs(limit=1)[0].results[0].candidate
+
+
+@on_postgres
+def test_status_reports_restarts():
+    named(service_family(), "service.dispatcher")[0].kill()
+    eventually(lambda: cli_json("status")[0]["service"]["restarts"] == 1)
+    assert re.search(r"Restarts: +1, the last at .*ended with status -9", cli("status").stdout)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from orch.agents.agent import Agent
 from orch.agents.measure import Measurement
 from orch.dtypes import DATA_TYPES
-from orch.plans.checker.verdict import examine
+from orch.plans.checker.verdict import Checked, examine
 from orch.plans.ir import Plan
 from orch.plans.layout import usable_size
 from orch.plans.lowering.lower import lower
@@ -58,10 +58,11 @@ def measure_in_process(
     backend: str,
     topology: Topology | None = None,
     deadline_s: float = 20,
+    checked: Checked | None = None,
 ) -> list[Measurement]:
     """What a run's agents do, without Ray. By default one agent hosts every rank."""
     topology = topology or Topology.together(plan.ranks)
-    program = lower(plan, topology, examine(plan) if settings.check else None)
+    program = lower(plan, topology, checked or (examine(plan) if settings.check else None))
     sizes = [usable_size(plan, size, DATA_TYPES[settings.dtype].size) for size in sizes]
 
     def work(transport: ThreadTransport) -> list[Measurement]:
@@ -70,3 +71,12 @@ def measure_in_process(
         return [agent.measure(plan.digest, size, settings, deadline_s) for size in sizes]
 
     return on_threads(len(topology.island_of_agent), work)[0]
+
+
+def islands_of(*counts):
+    return Topology(tuple(agent for agent, count in enumerate(counts) for _ in range(count)), tuple(range(len(counts))))
+
+
+def fault_across(plan, topology, checked=None, **options):
+    settings = Settings(iters=1, warmup=0, **options)
+    return measure_in_process(plan, [5000], settings, "cpu", topology, checked=checked)[0].fault

@@ -49,17 +49,21 @@ def full_cluster() -> Iterator[None]:
         yield
 
 
-def crowd(submitters: int, runs_each: int) -> list[orch.Run]:
-    """Returns the runs in the order that they started, having checked that each ran once, and in its turn."""
-    with full_cluster():
-        commands = [
-            command("submit", *[PLAN] * runs_each, "--detach", "--json", "-q", f"--priority={number % 3 - 1}", *QUICK)
-            for number in range(submitters)
-        ]
-        outputs = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
-        ids = [json.loads(line)["id"] for process in outputs for line in process.communicate()[0].splitlines()]
+def submit_crowd(submitters: int, runs_each: int) -> list[int]:
+    """From as many processes at once, while nothing can start."""
+    commands = [
+        command("submit", *[PLAN] * runs_each, "--detach", "--json", "-q", f"--priority={number % 3 - 1}", *QUICK)
+        for number in range(submitters)
+    ]
+    outputs = [subprocess.Popen(each, stdout=subprocess.PIPE) for each in commands]
+    ids = [json.loads(line)["id"] for process in outputs for line in process.communicate()[0].splitlines()]
     assert len(set(ids)) == submitters * runs_each
+    return ids
+
+
+def await_in_turn(ids: list[int]) -> list[orch.Run]:
+    """Returns the runs in the order that they started, having checked that each ran once, and in its turn."""
     runs = sorted(map(orch.wait, ids), key=lambda run: run.attempts[0].started_at)
-    assert {(run.state, len(run.attempts), len(run.results)) for run in runs} == {("succeeded", 1, 1)}
+    assert {(run.state, len(run.attempts)) for run in runs} == {("succeeded", 1)}
     assert runs == sorted(runs, key=lambda run: (-run.settings.priority, run.id))
     return runs

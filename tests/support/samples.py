@@ -9,6 +9,7 @@ import pytest
 
 import orch
 from orch.plans.algorithms import ALGORITHMS
+from orch.plans.checker.verdict import examine
 from tests.support.notation import GOODBYE, HELLO, plan_of
 
 CORPUS = Path(os.environ.get("ORCH_PLAN_CORPUS", "ORCH_PLAN_CORPUS is not set"))
@@ -30,6 +31,11 @@ BUILT_INS = [(algorithm.collective, algorithm.name) for algorithm in ALGORITHMS]
 @functools.cache
 def sample(name):
     return orch.load(CORPUS / name)
+
+
+@functools.cache
+def checked_sample(name):
+    return examine(sample(name))
 
 
 def each(names):

@@ -46,7 +46,11 @@ class RayNodes:
         from orch.orchestrator.cluster.private_ray import environment
 
         arguments = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "node_name": f"node{self._added}"}
-        arguments |= {"dashboard_agent_listen_port": 0} | ({} if self._added else {"include_dashboard": False}) | node
+        arguments |= (
+            {"dashboard_agent_listen_port": 0, "include_log_monitor": False}
+            | ({} if self._added else {"include_dashboard": False})
+            | node
+        )
         self._added += 1
         with (
             self._private.starting(),

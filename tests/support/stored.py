@@ -2,10 +2,15 @@
 
 import statistics
 
+import alembic.command
+import alembic.config
+import sqlalchemy as sa
+
 import orch
 from orch import processes
 from orch.db.creation import NewRun, create_started
 from orch.db.database import Database
+from orch.db.location import resolve
 from orch.db.recording import RunWriter
 from orch.db.values import Sampled
 from orch.records import AgentInfo, Gpu
@@ -49,3 +54,29 @@ def store(times, agents=None, scatter=0.001, state="succeeded", **options):
     writer.add_results([row(position, *each, scatter) for position, each in enumerate(times.items())], [])
     writer.finish([], state, None if state == "succeeded" else "It broke.")
     return writer.run_id
+
+
+def restore(dump):
+    """Fills the empty database of the moment from a SQLite dump, at the dump's own schema. Returns an engine on it."""
+    engine = sa.create_engine(resolve(None), poolclass=sa.NullPool)
+    source = engine if engine.dialect.name == "sqlite" else sa.create_engine("sqlite://")
+    with source.begin() as old:
+        old.connection.executescript(dump.read_text())
+        if source is not engine:
+            with engine.begin() as new:
+                _copy(old, new)
+    return engine
+
+
+def _copy(old, new):
+    settings = alembic.config.Config(attributes={"connection": new})
+    settings.set_main_option("script_location", "orch.db:migrations")
+    alembic.command.upgrade(settings, old.scalar(sa.text("SELECT version_num FROM alembic_version")))
+    (schema := sa.MetaData()).reflect(new, only=lambda name, _: name != "alembic_version")
+    for table in schema.sorted_tables:
+        for row in old.execute(sa.Table(table.name, sa.MetaData(), autoload_with=old).select()):
+            new.execute(
+                table.insert().values({key: value for key, value in row._asdict().items() if value is not None})
+            )
+        if table.autoincrement_column is not None:
+            new.exec_driver_sql(f"SELECT setval('{table.name}_id_seq', max(id)) FROM {table.name}")

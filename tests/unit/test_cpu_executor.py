@@ -18,24 +18,7 @@ from tests.support.samples import (
     DEADLOCK,
     DTYPES,
     FAMILIES,
-    LARGE,
-    ODD_SIZE,
-    RUNS,
-    each,
-    sample,
-    varied,
-    within_bounds,
 )
-
-SIZES = [4096, ODD_SIZE // 20 + 2, *([4 << 20] if LARGE else [])]
-
-
-@each(RUNS)
-def test_every_real_plan_is_right(name):
-    plan = sample(name)
-    sizes = [within_bounds(plan, size) for size in SIZES]
-    measurements = measure_in_process(plan, sizes, Settings(iters=1, warmup=0, check=False, **varied(name)), "cpu")
-    assert [measurement.fault for measurement in measurements] == [""] * len(sizes)
 
 
 @settings(max_examples=200)

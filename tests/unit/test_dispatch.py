@@ -1,4 +1,5 @@
 import codecs
+import json
 
 import pytest
 
@@ -6,6 +7,8 @@ import orch
 from orch.library.dispatching import current
 from orch.settings import Geometry
 from orch.tuning.candidates import Space, candidates
+from orch.tuning.results import load_tuning, winners_by_margin
+from tests.support.samples import FIXTURES
 
 PLANS = {algo: orch.new_plan("allreduce", 4, algo) for algo in ("ring", "direct", "twoshot")}
 
@@ -70,3 +73,28 @@ def test_candidates_have_stable_names_and_start_with_each_plans_own_geometry():
     assert [each.name for each in found[:3]] == [f"{algo}/t1024/s1/ll16" for algo in PLANS]
     assert len(found) == 4 + 4 + 8
     assert [each.geometry for each in found if each.name == "twoshot/t256/s4/ll8"] == [Geometry(256, 4, "ll8")]
+
+
+@pytest.mark.parametrize("time", ["NaN", "Infinity", "-1.0", "0"])
+def test_a_tuning_with_an_impossible_time_is_refused(tuning_file, time):
+    tuning_file.write_text(tuning_file.read_text().replace('"time_us": 9.0', f'"time_us": {time}'))
+    with pytest.raises(orch.OrchError, match=r"damaged.*trials\[2\].time_us"), orch.dispatch(tuning=tuning_file):
+        pass
+
+
+@pytest.mark.parametrize(("time_us", "split"), [(9.81, 1), (9.79, 2)])
+def test_a_finalist_must_beat_the_default_by_two_percent(time_us, split):
+    default, finalist = trial("ring", 1, 4096, 10.0), trial("ring", 2, 4096, time_us)
+    assert winners_by_margin([finalist, default], default.geometry) == [default if split == 1 else finalist]
+
+
+def test_released_tuning_files_open_whole_and_keep_their_plans(caplog, tmp_path):
+    for backend, name in (("cuda", "gpu"), ("cpu", "cpu")):
+        path = FIXTURES / f"release_acae238_{name}_tuning.json"
+        tuning = load_tuning(path)
+        assert all(tuning.plan(trial.plan_digest).digest == trial.plan_digest for trial in tuning.trials)
+        tuning.save(tmp_path / "again.json")
+        assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text()) | {"backend": backend}
+    with orch.dispatch(tuning=FIXTURES.glob("release_*_tuning.json")):
+        assert choice(4096, (0, 0)) == ("direct", 256, 1)
+    assert "from the CPU back end" in caplog.text

@@ -4,47 +4,13 @@ import orch
 from orch.plans.checker.verdict import examine
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Exchange, Topology
-from orch.settings import Settings
-from tests.support.in_process import measure_in_process
+from tests.support.in_process import fault_across, islands_of
 from tests.support.notation import GOODBYE, HELLO, plan_of
 from tests.support.samples import (
     BUILT_INS,
     EXAMPLES,
     FAMILIES,
-    LARGE,
-    RUNS,
-    TWO_NODE,
-    each,
-    needs_corpus,
-    sample,
-    varied,
 )
-
-
-def islands_of(*counts):
-    return Topology(tuple(agent for agent, count in enumerate(counts) for _ in range(count)), tuple(range(len(counts))))
-
-
-def fault_across(plan, topology, **options):
-    return measure_in_process(plan, [5000], Settings(iters=1, warmup=0, **options), "cpu", topology)[0].fault
-
-
-@each([name for name in RUNS if LARGE or "_n16" not in name])
-def test_every_real_plan_is_right_on_two_islands(name):
-    plan = sample(name)
-    assert fault_across(plan, islands_of(plan.ranks // 2, plan.ranks // 2), **varied(name)) == ""
-
-
-@each(TWO_NODE)
-def test_each_two_node_plan_needs_one_exchange(name):
-    plan = sample(name)
-    assert len(lower(plan, islands_of(plan.ranks // 2, plan.ranks // 2), None).exchanges) == 1
-
-
-@needs_corpus
-@pytest.mark.parametrize("counts", [(4, 4), (8,), (5, 3), (1,) * 8])
-def test_a_two_node_plan_is_right_however_the_nodes_are_filled(counts):
-    assert fault_across(sample("v2/default_allreduce_tbg1_2x4.json"), islands_of(*counts)) == ""
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -14,7 +14,7 @@ from orch.plans.formats import limits
 from orch.plans.formats.loader import parse_plan
 from tests.support.commands import cli
 from tests.support.oracle import assert_right, random_inputs
-from tests.support.samples import FAMILIES, MANIFEST, each, sample
+from tests.support.samples import FAMILIES
 
 PUT = FAMILIES["put"]
 PUT_OP = ("gpus", 1, "threadblocks", 0, "ops", 3)
@@ -125,13 +125,6 @@ def test_each_v1_drift_runs_right(drift):
     plan = parse_plan(json.dumps(V1_DRIFTS[drift]).encode(), drift)
     inputs = random_inputs(plan, 37, "int32")
     assert_right(plan, inputs, orch.execute(plan, inputs))
-
-
-@each([row["file"] for row in MANIFEST if row["expect"] == "parses"])
-def test_samples_without_a_defined_result_load_and_are_refused_a_run(name):
-    plan = sample(name)
-    with pytest.raises(orch.OrchError, match="no defined result"):
-        orch.submit(plan)
 
 
 def shouting(node):

@@ -105,6 +105,7 @@ class Keeper:
             "object-store-memory": OBJECT_STORE_BYTES,
             "temp-dir": private.folder,
             "include-dashboard": "true",
+            "include-log-monitor": "false",  # it only streams logs to drivers, and orch's take none
             # Fixed ports would collide with another Ray on this machine.
             **dict.fromkeys(("dashboard-agent-listen-port", "min-worker-port", "max-worker-port"), 0),
             "ray-client-server-port": _free_port(0),

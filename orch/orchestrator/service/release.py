@@ -5,13 +5,21 @@ from contextlib import suppress
 
 from orch import processes
 from orch.db.attempts import lose_attempt
-from orch.db.queue import running_runs
+from orch.db.database import Database
+from orch.db.queue import RunningRun, running_runs
 from orch.db.service import announced_by, live_service, withdraw
 from orch.errors import OrchError
 from orch.orchestrator.service.config import ServiceFolder
 
 _logger = logging.getLogger(__name__)
 _GRACE_SECONDS = 10
+
+
+def requeue_served_runs(database: Database) -> list[RunningRun]:
+    served = [run for run in running_runs(database) if run.job]
+    for run in served:
+        lose_attempt(database, run.key, "The service was stopped.", faulted=False)
+    return served
 
 
 def release_runs(folder: ServiceFolder, keeper: str) -> bool:
@@ -22,9 +30,7 @@ def release_runs(folder: ServiceFolder, keeper: str) -> bool:
             return True
         if not processes.is_local(keeper) and live_service(database):
             return False
-        served = [run for run in running_runs(database) if run.job]
-        for run in served:
-            lose_attempt(database, run.key, "The service was stopped.", faulted=False)
+        served = requeue_served_runs(database)
         withdraw(database, keeper)
     except OrchError as error:
         _logger.warning("Running runs could not be queued again, and will count as faults. %s", error)

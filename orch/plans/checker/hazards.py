@@ -8,9 +8,9 @@ from orch.plans.checker.findings import Findings
 from orch.plans.checker.launches import launch_races
 from orch.plans.checker.memory import Memory, Need, Reason
 from orch.plans.checker.ordering import Ordering, Rules
+from orch.plans.checker.safeguards import Safeguards
 from orch.plans.checker.walk import Action, Cell, Walk
 from orch.plans.ir import Counter, Operand
-from orch.plans.lowering.program import Safeguards
 from orch.plans.op_catalog import PACKET_OPS
 
 _UNMET_KINDS = {

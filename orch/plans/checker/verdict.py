@@ -8,12 +8,12 @@ from orch.plans.checker.findings import ERROR_KINDS, Findings
 from orch.plans.checker.hazards import report_hazards
 from orch.plans.checker.memory import Memory
 from orch.plans.checker.results import report_wrong_results
+from orch.plans.checker.safeguards import Safeguards
 from orch.plans.checker.upstream import chunk_bytes_at, report_upstream_differences, upstream_span
 from orch.plans.checker.walk import Cut, OverBudgetError, Walk
 from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Plan
 from orch.plans.layout import UNIT, bytes_per_round, round_up, rounds, share_span
-from orch.plans.lowering.program import Safeguards
 from orch.plans.ranges import range_faults
 from orch.records import Report
 from orch.sizes import parse_size

@@ -2,11 +2,12 @@
 
 from orch.errors import UnsupportedError
 from orch.gc_pause import collector_paused
+from orch.plans.checker.safeguards import Safeguards
 from orch.plans.checker.verdict import Checked, examine
 from orch.plans.checker.walk import OverBudgetError
 from orch.plans.ir import Block, Counter, Plan, Post, Site, Take
 from orch.plans.lowering.phases import assign_phases
-from orch.plans.lowering.program import Exchange, Phase, Program, Safeguards, Topology
+from orch.plans.lowering.program import Exchange, Phase, Program, Topology
 from orch.plans.lowering.staging import Staging
 from orch.plans.ranges import require_in_range
 

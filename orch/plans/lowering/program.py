@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from orch.plans.ir import USER_BUFFERS, Block, Buffer, Operand, Plan, SimpleOp, Transfer, simple_ops
 
@@ -29,18 +28,6 @@ class Topology(NamedTuple):
 
     def island_agents(self, agent: int) -> list[int]:
         return [peer for peer, island in enumerate(self.island_of_agent) if island == self.island_of_agent[agent]]
-
-
-class Safeguards(Struct, frozen=True):
-    """What orch adds so that a plan is safe. The defaults are for a plan that was not checked."""
-
-    entry_barrier: bool = True
-    exit_barrier: bool = True
-    resize_barrier: bool = True  # an entry barrier, needed only if the size varies between launches
-    fenced_ops: frozenset[str] = frozenset({"rlxsignal", "recpkt", "recspkt"})
-
-    def __or__(self, other: "Safeguards") -> "Safeguards":
-        return Safeguards(*(mine | theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 class Phase(NamedTuple):

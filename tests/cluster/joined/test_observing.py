@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -14,32 +13,9 @@ import orch
 from orch.tracing import events
 from tests.support.commands import cli, cli_json
 from tests.support.samples import DEADLOCK, FAMILIES
-from tests.support.servers import ray_cluster
 
 QUICK = {"backend": "cpu", "iters": 1, "warmup": 1}
 FLAGS = ("--backend", "cpu", "--iters", 1, "--size", "4K")
-
-
-@pytest.fixture(scope="module")
-def nvtx_probe(tmp_path_factory):
-    """The variables that load an injection library, as a profiler does."""
-    folder = tmp_path_factory.mktemp("nvtx")
-    if not shutil.which("cc"):
-        return {}
-    source = Path(__file__).with_name("nvtx_probe.c")
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "probe.so"], check=True)
-    return {"NVTX_INJECTION64_PATH": str(folder / "probe.so"), "ORCH_NVTX_LOG": str(folder / "ranges")}
-
-
-@pytest.fixture(scope="module")
-def address(nvtx_probe):
-    with ray_cluster({"env": nvtx_probe}, {"env": nvtx_probe}) as address:
-        yield address
-
-
-@pytest.fixture(autouse=True)
-def joined(address, monkeypatch):
-    monkeypatch.setenv("RAY_ADDRESS", address)
 
 
 @pytest.fixture

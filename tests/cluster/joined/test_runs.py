@@ -1,31 +1,14 @@
-"""Runs and searches on a real cluster of two Ray nodes, on the CPU back end."""
+"""Runs on the CPU back end."""
 
-import json
 import socket
 
 import pytest
-from msgspec.structs import replace
 
 import orch
-from orch.library.dispatching import current
-from orch.settings import Geometry
 from tests.support.commands import cli, cli_json
-from tests.support.notation import reread
 from tests.support.samples import CORPUS, DEADLOCK, FAMILIES, WRONG_FROM_8K, needs_corpus
-from tests.support.servers import ray_cluster
 
 QUICK = ("--backend", "cpu", "--iters", 1, "--warmup", 0)
-
-
-@pytest.fixture(scope="module")
-def address():
-    with ray_cluster({}, {}) as address:
-        yield address
-
-
-@pytest.fixture(autouse=True)
-def joined(address, monkeypatch):
-    monkeypatch.setenv("RAY_ADDRESS", address)
 
 
 def test_a_run_has_the_documented_keys_and_bandwidths(saved):
@@ -129,57 +112,6 @@ def test_doctor_covers_every_node():
     assert all(check["ok"] for check in checks)
     assert sum("was right" in check["detail"] for check in checks) == 3
     assert checks[-1]["check"] == "between nodes"
-
-
-def test_a_search_is_remembered_resumed_and_used(saved, tmp_path):
-    good = reread(replace(FAMILIES["packets"], name="mine", max_size=8192))
-    faulty = reread(replace(good, blocks=tuple(replace(block, ops=block.ops[:-1]) for block in good.blocks)))
-    search = ("tune", "allreduce", saved(good), saved(faulty), "--gpus", 2, "--size", "4K", "--size", "64K", *QUICK)
-    names = cli(*search, "--list").stdout.split()
-    assert {"ring/ll16", "twoshot/ll8", f"mine@{good.digest[:8]}/ll8", f"mine@{faulty.digest[:8]}/ll16"} < set(names)
-
-    done = cli(*search, "--budget", 0.001, "--json")
-    assert len(done.stdout.splitlines()) == 1 and "Run it again to resume" in done.stderr
-    done = cli(*search, "--json")
-    trials = [json.loads(line) for line in done.stdout.splitlines()]
-    assert "Resuming with 1 trial" in done.stderr and [trial["candidate"] for trial in trials] == names * 2
-    statuses = {(trial["plan_digest"], trial["size_bytes"]): trial["status"] for trial in trials}
-    assert [statuses[plan.digest, size] for plan in (good, faulty) for size in (4096, 65536)] == [
-        *("ok", "unsupported"),
-        *("wrong", "wrong"),
-    ]
-    small = [trial for trial in trials if trial["size_bytes"] == 4096 and trial["time_us"]]
-    assert [trial["best_so_far"] for trial in small] == [
-        all(trial["time_us"] < earlier["time_us"] for earlier in small[:at]) for at, trial in enumerate(small)
-    ]
-
-    winners = cli_json("best", "allreduce", "--gpus", 2, "-o", tmp_path / "tuning.json")
-    assert [(winner["size_bytes"], winner["chosen"]) for winner in winners] == [(4096, True), (65536, True)]
-    assert cli_json("best", "allreduce", "--size", "5K") == winners[:1]
-    assert {winner["plan_digest"] for winner in winners} <= json.loads((tmp_path / "tuning.json").read_text())[
-        "plans"
-    ].keys()
-    assert "Run 'orch tune allreduce --gpus 4'" in cli("best", "allreduce", "--gpus", 4, status=1).stderr
-
-    used, unfit = cli_json("submit", saved(good), saved(FAMILIES["reduce"]), "--tuned", "--size", "2K", *QUICK)
-    assert used["results"][0]["candidate"].startswith(f"mine@{good.digest[:8]}/")
-    assert unfit["results"][0]["candidate"] is None and "No tuning of this plan fits 2K" in unfit["notes"][-1]
-
-
-def test_tuning_from_python_and_unlike_placements_stay_apart(tmp_path):
-    options = {"gpus": 2, "sizes": ["4K"], "pattern": "ring*", "backend": "cpu", "iters": 1}
-    tuning = orch.tune("allgather", **options)
-    assert [trial.candidate for trial in tuning.trials] == [tuning.best("4K").candidate] == ["ring/ll16"]
-    orch.tune("allgather", nodes=2, **options)
-    assert len({winner["setting"] for winner in cli_json("best", "allgather")}) == 2
-    with pytest.raises(orch.OrchError, match="Tune that size first"):
-        tuning.best("1G")
-    with pytest.raises(orch.OrchError, match=r"Did you mean ring\*"):
-        orch.tune("allgather", **options | {"pattern": "rign*"})
-    tuning.save(tmp_path / "cpu.json")
-    with orch.dispatch(tuning=tmp_path / "cpu.json"):
-        plan, geometry = current().choose("allgather", (0, 0), 4096, "float16")
-    assert (plan.name, geometry) == ("allgather_packet_n2", Geometry(1024))
 
 
 def test_a_peak_under_the_floor_fails_the_run_and_keeps_its_results(saved):

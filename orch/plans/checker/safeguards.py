@@ -1,0 +1,16 @@
+"""What the checker tells lowering to add."""
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+
+class Safeguards(Struct, frozen=True):
+    """What orch adds so that a plan is safe. The defaults are for a plan that was not checked."""
+
+    entry_barrier: bool = True
+    exit_barrier: bool = True
+    resize_barrier: bool = True  # an entry barrier, needed only if the size varies between launches
+    fenced_ops: frozenset[str] = frozenset({"rlxsignal", "recpkt", "recspkt"})
+
+    def __or__(self, other: "Safeguards") -> "Safeguards":
+        return Safeguards(*(mine | theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
