@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install
 # The extra that suits this machine's NVIDIA driver, or nothing without one.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eo -m1 '^[0-9]+')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
@@ -22,10 +23,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed-$(or $(CUDA),cpu): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".$(if $(CUDA),[$(CUDA)])"
+	$(INSTALL) --quiet --editable ".$(if $(CUDA),[$(CUDA)])"
 	touch $@
 
 # NVRTC needs no GPU, so the tests compile kernels everywhere.
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[dev,postgres,$(or $(CUDA),cuda13)]"
+	$(INSTALL) --quiet --editable ".[dev,postgres,$(or $(CUDA),cuda13)]"
 	touch $@

@@ -54,7 +54,8 @@ def test_runs_outlive_down_and_a_killed_keeper():
             assert "No service is up" in cli("status").stdout
         finally:
             cli("down")
-        assert not any(map(processes.still_runs, family))
+        # Ray gives each Job a watcher, which looks once a second whether it can end.
+        eventually(lambda: not any(map(processes.still_runs, family)), 5)
     assert [(run.state, len(run.results)) for run in orch.runs(state="queued")] == [("queued", 1)]
 
 

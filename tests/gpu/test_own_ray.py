@@ -3,7 +3,7 @@ import re
 import pytest
 
 import orch
-from tests.support.commands import cli, cli_json
+from tests.support.commands import cli, cli_json, cli_process
 from tests.support.samples import CORPUS, DEADLOCK, EXAMPLES, FAMILIES, needs_corpus
 
 pytestmark = pytest.mark.gpu
@@ -14,7 +14,8 @@ QUICK = ("--iters", 2, "--warmup", 0)
 @needs_corpus
 def test_the_main_job_and_whole_sweeps():
     plans = CORPUS / "v2/allreduce_n16.json", CORPUS / "v2/default_allreduce_2nodes_1K_64K_2x8.json"
-    assert "16 ranks sharing 1 GPU" in cli("submit", plans[0], "--gpus", 16, **ONE_GPU).stderr.splitlines()[0]
+    done = cli_process("submit", plans[0], "--gpus", 16, **ONE_GPU)
+    assert "16 ranks sharing 1 GPU" in done.stderr.splitlines()[0]
     assert re.search(r"Run 1 succeeded.*NVIDIA.*time \(us\).*CUDA events", cli("show", "last").stdout, re.S)
     free, bounded = cli_json("submit", *plans, "-b", "1K", "-e", "1G", "--baseline", "nccl", *QUICK, **ONE_GPU)
     assert [(len(run["results"]), len(run["skipped"])) for run in (free, bounded)] == [(21, 0), (7, 14)]
