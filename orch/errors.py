@@ -63,3 +63,7 @@ class DamagedError(DatabaseError):
 
 class SupersededError(Exception):
     """Another process ended this attempt. It is no `OrchError`, so that nothing takes it for the work's own failure."""
+
+
+class UnsoundSizeError(PlanError):
+    """The plan has a fault at a size, or with a split, that its verdict did not cover."""

@@ -27,6 +27,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     op: int | None
     message: str
     ranks: tuple[int, ...]
+    size_bytes: int | None = None  # a size that shows it, if not every size does
 
 
 class Report(Struct, frozen=True):

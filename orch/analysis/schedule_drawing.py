@@ -7,8 +7,9 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from orch.analysis.plan_summary import describe_op
 from orch.errors import PlanError
 from orch.phrases import printable
-from orch.plans.checker.verdict import GENERIC_CHUNK_BYTES
-from orch.plans.checker.walk import Action, OverBudgetError, Turn, Walk
+from orch.plans.checker.limits import OverBudgetError
+from orch.plans.checker.shapes import Shapes
+from orch.plans.checker.walk import Action, Turn, Walk
 from orch.plans.ir import Barrier, Counter, Flush, Plan, Post, SimpleOp, Transfer
 from orch.plans.layout import UNIT, bytes_per_round, round_up
 
@@ -27,8 +28,8 @@ class _Box(NamedTuple):
 
 
 def draw_schedule(plan: Plan) -> bytes:
-    per_round = map(bytes_per_round, plan.pipelines)
-    chunk_bytes = round_up(_PIPELINE_ROUNDS * max(per_round, default=GENERIC_CHUNK_BYTES), UNIT)
+    per_round = max(map(bytes_per_round, plan.pipelines), default=0)
+    chunk_bytes = round_up(_PIPELINE_ROUNDS * per_round, UNIT) or Shapes(plan).generic * UNIT
     try:
         boxes, arrows = _arrange(Walk(plan, chunk_bytes, with_data=False))
     except OverBudgetError as error:

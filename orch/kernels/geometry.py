@@ -4,8 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from orch.errors import UnsupportedError
-from orch.plans.ir import Plan
-from orch.plans.layout import UNIT, Layout, ceil_div, round_up
+from orch.plans.layout import UNIT, Layout, ceil_div, granule_worth_padding, round_up
 
 WARP = 32
 THREADS_PER_MULTIPROCESSOR = 1024  # at the 64 registers that a kernel may use
@@ -26,20 +25,11 @@ def too_many_blocks(blocks: int, most: int) -> UnsupportedError:
     )
 
 
-def require_splittable(plan: Plan, split: int) -> None:
-    for pipeline in plan.pipelines:
-        if pipeline.unit_bytes % (UNIT * split):
-            raise UnsupportedError(
-                f"{plan.origin}: {pipeline.site}: a unit_size of {pipeline.unit_bytes} cannot be cut into "
-                f"{split} slices of whole 16-byte vectors. Choose a --split that divides {pipeline.unit_bytes // UNIT}."
-            )
-
-
 class Slicing(NamedTuple):
     """Slice j of K owns the j-th of every K granules of each chunk.
 
     Moves shift data only by whole chunks, so no byte changes slice. Each slice is the plan itself at a
-    K-th of the size, with its own counters, and what holds for the plan holds for it.
+    K-th of the size, with its own counters.
     """
 
     layout: Layout
@@ -53,7 +43,5 @@ def longest_granule(threads: int, split: int) -> int:
 
 def slice_layout(layout: Layout, threads: int, split: int) -> Slicing:
     units = ceil_div(layout.chunk_bytes, UNIT * split)
-    # Short granules waste memory bandwidth, so up to 3% of padding is spent on longer ones.
-    worth_padding = 1 << max(1, units // 32).bit_length() - 1
-    granule = min(longest_granule(threads, split), max(units & -units, worth_padding))
+    granule = min(longest_granule(threads, split), max(units & -units, granule_worth_padding(units)))
     return Slicing(replace(layout, chunk_bytes=round_up(units, granule) * UNIT * split), granule)

@@ -138,7 +138,9 @@ class Communicator:
     ) -> tuple[Plan, Geometry]:
         if isinstance(how, dispatching.Policy):
             assert isinstance(what, Collective)
-            return how.choose(what.name, self._member.group.islands, max(send.nbytes, recv.nbytes), send.dtype)
+            size = max(send.nbytes, recv.nbytes)
+            plan, geometry = how.choose(what.name, self._member.group.islands, size, send.dtype)
+            return plan, self._calls.fitting(plan, size, send.dtype, geometry)
         assert isinstance(what, Plan)
         if what.ranks != self.world_size:
             raise UsageError(

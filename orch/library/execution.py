@@ -8,7 +8,7 @@ import numpy as np
 
 from orch.dtypes import DATA_TYPES
 from orch.errors import UsageError
-from orch.library.tensors import on_device, output_elements, sound_plan, type_name
+from orch.library.tensors import on_device, output_elements, type_name, vetted
 from orch.plans.collectives import collective_of
 from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Buffer, Plan
@@ -72,7 +72,7 @@ def _on_cpu(plan: Plan, inputs: list[Any], shape: tuple[int, ...], geometry: Geo
         return [np.empty(shape, array.dtype) for array in inputs]
     dtype = DATA_TYPES[type_name(inputs[0].dtype)]
     size = max(inputs[0].size, math.prod(shape)) * dtype.size
-    plan, checked = sound_plan(plan, size)
+    checked = vetted(plan).admit(size)
     layout = Layout.of(plan, size)
     executor = CpuExecutor(lower(plan, Topology.together(plan.ranks), checked), layout, dtype, geometry.packet, Alone())
     for rank, array in enumerate(inputs):

@@ -4,13 +4,12 @@ import functools
 import sys
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from orch.dtypes import DATA_TYPES
 from orch.errors import PlanError, UsageError
-from orch.plans.checker.verdict import Checked, examine, refusal
+from orch.plans.checker.coverage import Coverage
+from orch.plans.checker.verdict import examine, refusal
 from orch.plans.collectives import Collective
-from orch.plans.ir import NO_SIZE_LIMIT, USER_BUFFERS, Plan
+from orch.plans.ir import USER_BUFFERS, Plan
 
 
 class Tensor(NamedTuple):
@@ -69,14 +68,9 @@ def output_elements(collective: Collective, ranks: int, input_elements: int) -> 
     return input_elements // inputs * outputs
 
 
-def sound_plan(plan: Plan, size: int) -> tuple[Plan, Checked]:
-    """A caller's data gets no data check, so a plan with an error is refused.
-
-    Outside the plan's declared bounds it runs only if it is sound without them.
-    """
-    if not plan.min_size <= size <= plan.max_size:
-        plan = replace(plan, min_size=0, max_size=NO_SIZE_LIMIT)
+def vetted(plan: Plan) -> Coverage:
+    """A caller's data gets no data check, so a plan with an error is refused."""
     checked = examine(plan)
     if checked.report.verdict == "error":
         raise PlanError(refusal(checked.report))
-    return plan, checked
+    return Coverage(plan, checked)

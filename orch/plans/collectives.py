@@ -30,8 +30,8 @@ class Collective(NamedTuple):
         return range(sender, sender + 1), input_part
 
     def shifts(self, ranks: int) -> range:
-        """A sendrecv plan does not record how far it sends, so any one distance is right. 1 comes first."""
-        return range(1, ranks + 1 if self.name == "sendrecv" else 2)
+        """A sendrecv plan does not record how far it sends, so any one distance to another rank is right."""
+        return range(1, max(2, ranks) if self.name == "sendrecv" else 2)
 
     def bus_factor(self, ranks: int) -> float:
         if self.name == "sendrecv":

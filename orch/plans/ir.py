@@ -64,7 +64,7 @@ class Move(NamedTuple):
 
     @property
     def has_packets(self) -> bool:
-        return any(operand.buffer is Buffer.PACKETS for operand in self.operands)
+        return Buffer.PACKETS in [operand.buffer for operand in self.operands]
 
 
 class Counter(NamedTuple):
@@ -222,6 +222,11 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     @cached_property
     def pipelines(self) -> tuple[Pipeline, ...]:
         return tuple(op for block in self.blocks for op in block.ops if isinstance(op, Pipeline))
+
+    @cached_property
+    def packet_shares(self) -> frozenset[tuple[int, Share]]:
+        """The length in chunks and the share of each move of packets."""
+        return frozenset((move.chunks, op.share) for op in self.transfers for move in op.moves if move.has_packets)
 
     @cached_property
     def stores_to_input(self) -> bool:

@@ -7,6 +7,7 @@ the padding in memory of their own. A plan therefore means the same at every siz
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from orch.errors import UnsupportedError
 from orch.plans.collectives import collective_of
 from orch.plans.ir import Buffer, Move, Op, Pipeline, Plan, Share, SimpleOp
 
@@ -14,6 +15,7 @@ UNIT = 16  # bytes in one vector access, and the granule of all byte arithmetic
 PACKET_DATA_BYTES = {"ll16": 8, "ll8": 4}
 # Flags run from 1 to this and wrap. It is even, so the halves of double scratch keep alternating.
 FLAG_PERIOD = 2**32 - 2
+_LONGEST_GRANULE = 256  # units, for a block of 1,024 threads
 
 Window = tuple[int, int] | None  # the bytes of each operand that one pipeline round handles
 
@@ -28,6 +30,14 @@ def round_up(value: int, multiple: int) -> int:
 
 def chunks_per_part(plan: Plan) -> int:
     return plan.specs[0].input // collective_of(plan).parts(Buffer.INPUT, plan.ranks)
+
+
+def message_chunks(plan: Plan) -> int:
+    return max(1, plan.specs[0].input, plan.specs[0].output)
+
+
+def chunk_bytes_at(plan: Plan, size: int) -> int:
+    return max(UNIT, round_up(ceil_div(size, message_chunks(plan)), UNIT))
 
 
 @dataclass(frozen=True)
@@ -103,3 +113,24 @@ def unrolled(ops: Iterable[Op], chunk_bytes: int) -> Iterator[tuple[SimpleOp, Wi
                     yield inner, (start, start + op.unit_bytes)
         else:
             yield op, None
+
+
+def require_splittable(plan: Plan, split: int) -> None:
+    for pipeline in plan.pipelines:
+        if pipeline.unit_bytes % (UNIT * split):
+            raise UnsupportedError(
+                f"{plan.origin}: {pipeline.site}: a unit_size of {pipeline.unit_bytes} cannot be cut into "
+                f"{split} slices of whole 16-byte vectors. Choose a --split that divides {pipeline.unit_bytes // UNIT}."
+            )
+
+
+def granule_worth_padding(units: int) -> int:
+    """Slices take turns in granules. Short ones waste memory bandwidth, so up to 3% of padding is spent on longer."""
+    return 1 << max(1, units // 32).bit_length() - 1
+
+
+def slice_paddings(chunk_bytes: int, split: int) -> set[int]:
+    """The units that one slice of a chunk can have. Its granule depends on the threads that fit on the GPU."""
+    units = ceil_div(chunk_bytes, UNIT * split)
+    longest = granule_worth_padding(units) if split > 1 else 1
+    return {round_up(units, 1 << power) for power in range(min(longest, _LONGEST_GRANULE).bit_length())}

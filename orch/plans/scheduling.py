@@ -11,6 +11,7 @@ from orch.plans.ir import Counter, Operand, SimpleOp
 class Blocked(NamedTuple):
     op: SimpleOp
     awaited: Counter | Operand  # a counter, or one chunk of packets
+    until: Hashable = None  # what wakes it, if not every change of `awaited`
 
 
 Task = Generator[Blocked | None, None, None]  # None offers the turn to another block
@@ -24,9 +25,10 @@ class Scheduler:
         self._ready: deque[Task] = deque()
         self._asleep: dict[Hashable, list[tuple[Task, Blocked]]] = defaultdict(list)
 
-    def wake(self, changed: Counter | Operand) -> None:
+    def wake(self, changed: Hashable) -> None:
         """The blocks that wait on it will look again."""
-        self._ready += (task for task, _ in self._asleep.pop(changed, ()))
+        if changed in self._asleep:
+            self._ready += (task for task, _ in self._asleep.pop(changed))
 
     def run(self, tasks: Iterable[Task]) -> list[Blocked]:
         """Returns the waits that can never end."""
@@ -37,7 +39,7 @@ class Scheduler:
             task = self._ready.popleft()
             for waiting in task:
                 if waiting:
-                    self._asleep[waiting.awaited].append((task, waiting))
+                    self._asleep[waiting.until or waiting.awaited].append((task, waiting))
                     break
                 if self._random and self._random.random() < 0.25:
                     self._ready.append(task)

@@ -35,16 +35,22 @@ HELLO = "rlxsignal r{peer}; rlxwait r{peer}; nop"
 GOODBYE = "nop; signal r{peer}; wait r{peer}"
 
 
-def plan_of(collective, *blocks, ranks=2, per_part=1, scratch=0, semaphores=(), inplace=True, name="test", **header):
+def plan_of(collective, *blocks, ranks=2, **options):
     """Every rank gets the same blocks."""
-    shape = COLLECTIVES[collective]
+    return plan_by_rank(collective, [blocks] * ranks, **options)
+
+
+def plan_by_rank(
+    collective, blocks_of_ranks, per_part=1, scratch=0, semaphores=(), inplace=True, name="test", **header
+):
+    shape, ranks = COLLECTIVES[collective], len(blocks_of_ranks)
     spec = RankSpec(*(per_part * shape.parts(buffer, ranks) for buffer in USER_BUFFERS), scratch, tuple(semaphores))
     built = tuple(
         Block(rank, parse_ops(block.format(me=rank, peer=(rank + 1) % ranks), rank))
-        for rank in range(ranks)
+        for rank, blocks in enumerate(blocks_of_ranks)
         for block in blocks
     )
-    if any("*" in block for block in blocks):
+    if any("*" in block for blocks in blocks_of_ranks for block in blocks):
         header = {"protocol": "LL", "double_scratch": True} | header
     return reread(
         Plan(name=name, collective=collective, inplace=inplace, specs=(spec,) * ranks, blocks=built, **header)

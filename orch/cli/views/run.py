@@ -35,7 +35,8 @@ def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
         header, rows = result_table(run)
         print_table(header, rows, align=">" * len(header))
     for skipped in run.skipped:
-        say(f"skipped {format_size(skipped.size_bytes)}: {skipped.reason}")
+        for line in f"skipped {format_size(skipped.size_bytes)}: {skipped.reason}".split("\n"):
+            say(line)
     notes = list(run.notes)
     if run.findings and run.verdict != "error" and not details:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in run.findings))

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from cupy.cuda import runtime
+from msgspec.structs import replace
 
-from orch.errors import UsageError
-from orch.library.tensors import Tensor, sound_plan
+from orch.errors import UnsoundSizeError, UsageError
+from orch.library.tensors import Tensor, vetted
+from orch.plans.checker.coverage import Coverage
 from orch.plans.collectives import collective_of, held_buffers, part_offset
 from orch.plans.ir import USER_BUFFERS, Buffer, Plan
 from orch.plans.layout import Layout
@@ -39,6 +41,7 @@ class _Room:
 class PreparedCalls:
     def __init__(self, group: CudaGroup, deadline_s: float) -> None:
         self._group, self._deadline_s = group, deadline_s
+        self._coverage: dict[str, Coverage] = {}
         self._programs: dict[object, tuple[CompiledProgram, list[_Room]]] = {}
         self._calls: dict[object, tuple[Enqueue, CudaExecutor]] = {}
 
@@ -78,19 +81,38 @@ class PreparedCalls:
             del self._calls[next(iter(self._calls))]
         self._calls[call] = enqueue, room.executor
 
-    def _room(self, plan: Plan, size: int, dtype: str, geometry: Geometry) -> tuple[CompiledProgram, _Room]:
-        layout, transport = Layout.of(plan, size), self._group.transport
-        key = plan.digest, dtype, geometry, plan.min_size <= size <= plan.max_size
-        compiled, rooms = self._programs.get(key, (None, []))
-        if compiled and rooms[-1].capacity.part_bytes >= layout.part_bytes:
-            return compiled, rooms[-1]
-        calls = all_gather(transport, f"{plan.name} ({plan.digest[:8]}) on {size} bytes of {dtype} with {geometry}")
+    def fitting(self, plan: Plan, size: int, dtype: str, geometry: Geometry) -> Geometry:
+        """For a geometry that was tuned at another size: without its split, if that is not sound at this one."""
+        try:
+            self._vetted(plan, size, dtype, geometry).admit(size, geometry.split)
+        except UnsoundSizeError:
+            return replace(geometry, split=1)
+        return geometry
+
+    def _vetted(self, plan: Plan, size: int, dtype: str, geometry: Geometry) -> Coverage:
+        if plan.digest not in self._coverage:
+            self._require_same_call(plan, size, dtype, geometry)  # or one rank could refuse, and its peers wait
+            self._coverage[plan.digest] = vetted(plan)
+        return self._coverage[plan.digest]
+
+    def _require_same_call(self, plan: Plan, size: int, dtype: str, geometry: Geometry) -> None:
+        own = f"{plan.name} ({plan.digest[:8]}) on {size} bytes of {dtype} with {geometry}"
+        calls = all_gather(self._group.transport, own)
         if odd := [rank for rank, call in enumerate(calls) if call != calls[0]]:
             raise UsageError(
                 f"Every rank must make the same call. Rank 0 runs {calls[0]}, and rank {odd[0]} {calls[odd[0]]}."
             )
+
+    def _room(self, plan: Plan, size: int, dtype: str, geometry: Geometry) -> tuple[CompiledProgram, _Room]:
+        layout, transport = Layout.of(plan, size), self._group.transport
+        coverage = self._vetted(plan, size, dtype, geometry)
+        checked = coverage.admit(size, geometry.split)
+        key = plan.digest, dtype, geometry, checked.safeguards, coverage.may_leave_spare_signals(size) and size
+        compiled, rooms = self._programs.get(key, (None, []))
+        if compiled and rooms[-1].capacity.part_bytes >= layout.part_bytes:
+            return compiled, rooms[-1]
+        self._require_same_call(plan, size, dtype, geometry)
         if not compiled:
-            plan, checked = sound_plan(plan, size)
             hosts = range(plan.ranks) if transport.size > 1 else [0] * plan.ranks
             program = lower(plan, Topology(tuple(hosts), self._group.islands), checked, sizes_vary=True)
             compiled = CompiledProgram(program, dtype, geometry, self._group)

@@ -12,7 +12,7 @@ from orch.db.database import patiently
 from orch.db.history import find_run
 from orch.db.trials import stored_trials
 from orch.db.values import PackedTrace, Sampled
-from orch.errors import OrchError
+from orch.errors import OrchError, UnsoundSizeError
 from orch.journal_entry import Entry
 from orch.orchestrator.cluster.group import WAIT_DEADLINE_SECONDS, AgentGroup
 from orch.orchestrator.placement import Placement
@@ -22,11 +22,12 @@ from orch.orchestrator.work.observation import Observation
 from orch.orchestrator.work.results import summarise
 from orch.orchestrator.work.sweep_sizes import resolve_sizes
 from orch.phrases import counted, figure
+from orch.plans.checker.coverage import Coverage, joined
 from orch.plans.checker.verdict import Checked
 from orch.plans.ir import Plan
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Program
-from orch.records import Trial
+from orch.records import Skipped, Trial
 from orch.settings import Settings
 from orch.sizes import format_size
 from orch.tracing import events
@@ -36,11 +37,15 @@ from orch.tuning.results import best_trial
 class Sweeper:
     def __init__(self, plan: Plan, checked: Checked | None, settings: Settings, attempt: AttemptContext) -> None:
         self._plan, self._checked, self._settings, self._attempt = plan, checked, settings, attempt
+        self._coverage = checked and Coverage(plan, checked)
         self._journal, self._writer = attempt.journal, attempt.journal.writer
 
     def run(self) -> None:
         placement = self._attempt.placement
         sizes, skipped = resolve_sizes(self._plan, self._settings, placement.backend)
+        faults = {size: self._admit(size, self._settings.split) for size in sizes}
+        skipped += [Skipped(size, fault) for size, fault in faults.items() if fault]
+        sizes = [size for size in sizes if not faults.get(size)]
         with events.span("run", "run", run_id=self._writer.run_id):
             self._journal.add(Entry(f"{self._plan.origin}: {placement.summary()}.", logging.WARNING))
             self._writer.describe(skipped=skipped)
@@ -51,14 +56,27 @@ class Sweeper:
                 self._journal.warn("warning: none of the sizes can run with this plan, so nothing is measured.")
             self._require_floor()
 
+    def _admit(self, size: int, split: int) -> str:
+        """Extends the verdict to this launch, or says why it cannot run."""
+        if self._coverage and self._checked:
+            try:
+                admitted = self._coverage.admit(size, split if self._attempt.placement.backend == "cuda" else 1)
+            except UnsoundSizeError as error:
+                return str(error)
+            if admitted.report.verdict != self._checked.report.verdict == "ok":
+                self._journal.warn(f"warning: at {format_size(size)} the checker's verdict is unknown.")
+            self._checked = joined(self._checked, admitted)
+        return ""
+
     def _run_on_agents(self, placement: Placement, sizes: list[int]) -> None:
         plan, settings, writer = self._plan, self._settings, self._writer
         with_nccl = bool(settings.baseline) and placement.backend == "cuda" and len(placement.seats) == plan.ranks
         with self._attempt.agents(settings, with_nccl) as group:
-            program = lower(plan, group.topology, self._checked)
             tuned = [plan.digest] if settings.tuned else []
             trials = patiently(lambda: stored_trials(writer.database, group.setting, tuned))
             choices = {size: best_trial(trials, size, settings.dtype) for size in sizes}
+            choices |= {size: None for size, trial in choices.items() if trial and self._admit(size, trial.split)}
+            program = lower(plan, group.topology, self._checked)
             done = writer.placed(group.agents, group.setting)
             writer.describe(notes=method_notes(program, group, settings, with_nccl, choices))
             if done:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import product
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from orch.agents.agent import Agent
 from orch.db.database import patiently
 from orch.db.trials import stored_trials
 from orch.db.values import Sampled, TrialConditions
-from orch.errors import OrchError, OutOfMemoryError, UnsupportedError
+from orch.errors import OrchError, OutOfMemoryError, UnsoundSizeError, UnsupportedError
 from orch.journal_entry import Entry, Outcome
 from orch.orchestrator.cluster.group import WAIT_DEADLINE_SECONDS
 from orch.orchestrator.work.interface import AttemptContext
@@ -19,6 +20,7 @@ from orch.orchestrator.work.results import winner_result
 from orch.orchestrator.work.search import Search
 from orch.orchestrator.work.sweep_sizes import out_of_bounds, tuning_sizes
 from orch.phrases import counted, figure
+from orch.plans.checker.coverage import Coverage, joined
 from orch.plans.checker.verdict import examine, refusal
 from orch.plans.ir import Plan
 from orch.plans.lowering.lower import lower
@@ -55,6 +57,7 @@ class Tuner:
         self._journal.warn(f"{self._placement.summary()}.")
         self._deadline = time.monotonic() + (self._search.budget_s or math.inf)
         self._checked = {digest: examine(plan) for digest, plan in self._plans.items()}
+        self._unsound = dict(self._extend_verdicts())
         self._writer.add_plans(self._plans.values())
         with self._agents:
             self._start_agents()
@@ -78,6 +81,17 @@ class Tuner:
         results = (winner_result(self._plans[trial.plan_digest], trial) for trial in winners(trials))
         self._writer.add_results([Sampled(position, result) for position, result in enumerate(results)])
         return trials
+
+    def _extend_verdicts(self) -> Iterator[tuple[tuple[str, int, int], str]]:
+        """To every size and split of the search. Yields those that cannot run, with the reason."""
+        for digest, plan in self._plans.items():
+            coverage = Coverage(plan, self._checked[digest])
+            splits = {1, *(each.geometry.split for each in self._candidates if each.plan.digest == digest)}
+            for size, split in product((size for size in self._sizes if not out_of_bounds(plan, size)), splits):
+                try:
+                    self._checked[digest] = joined(self._checked[digest], coverage.admit(size, split))
+                except (UnsoundSizeError, UnsupportedError) as error:
+                    yield (digest, size, split), str(error)
 
     def _start_agents(self) -> None:
         self._agents.close()
@@ -116,7 +130,8 @@ class Tuner:
                     and not self._obstacle(ahead, size)
                 ]
                 self._group.call(Agent.compile_ahead, work, self._settings.dtype)
-            if earlier := self._earlier.get((each.plan.digest, size, each.geometry)):
+            earlier = self._earlier.get((each.plan.digest, size, each.geometry))
+            if earlier and not self._obstacle(each, size):  # an earlier release may have timed what is now refused
                 yield replace(earlier, candidate=each.name)
             # One trial is always made, so that repeating a short search gets somewhere.
             elif time.monotonic() < self._deadline or self._trials.keys() <= self._earlier.keys():
@@ -133,7 +148,8 @@ class Tuner:
         report = self._checked[each.plan.digest].report
         if report.verdict == "error":
             return {"status": "wrong", "reason": refusal(report)}
-        reason = self._unlowered.get(each.plan.digest) or out_of_bounds(each.plan, size)
+        unsound = self._unsound.get((each.plan.digest, size, each.geometry.split))
+        reason = self._unlowered.get(each.plan.digest) or out_of_bounds(each.plan, size) or unsound
         return {"status": "unsupported", "reason": reason} if reason else None
 
     def _try(self, each: Candidate, size: int) -> Trial:

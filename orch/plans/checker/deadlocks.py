@@ -4,11 +4,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from functools import partial
 
-from orch.phrases import counted
+from orch.plans.checker.counters import advise_on_imbalance, uses_of
 from orch.plans.checker.findings import Findings
 from orch.plans.checker.walk import Stuck, Walk
 from orch.plans.ir import Barrier, Counter, Operand, Post, SimpleOp, Transfer
-from orch.plans.layout import rounds
 from orch.plans.wait_messages import describe_wait
 
 _LONGEST_CYCLE_SHOWN = 8
@@ -20,17 +19,17 @@ def report_deadlocks(walk: Walk, findings: Findings) -> None:
     awaited = {stuck.waiting.awaited for stuck in walk.stuck}
     awaited_packets = sorted(subject for subject in awaited if isinstance(subject, Operand))
     for position, stuck in enumerate(walk.stuck):
-        for op in stuck.remaining[isinstance(stuck.waiting.op, Barrier) :]:
+        # A block that is at a barrier cannot help by coming again.
+        own_barrier = stuck.waiting.awaited if isinstance(stuck.waiting.op, Barrier) else None
+        for op in stuck.remaining:
             for supplied in _supplies(op, awaited_packets):
-                if supplied in awaited:
+                if supplied in awaited and supplied != own_barrier:
                     suppliers[supplied].append((position, op))
 
     behind: dict[int, tuple[int, SimpleOp]] = {}
     for position, stuck in enumerate(walk.stuck):
-        op, subject = stuck.waiting
+        op, subject, _ = stuck.waiting
         pending = suppliers[subject]
-        if isinstance(op, Barrier):  # a block that is at the barrier cannot help by coming again
-            pending = [entry for entry in pending if walk.stuck[entry[0]].waiting.awaited != subject]
         supply = len(pending)
         if isinstance(subject, Counter):
             supply += walk.plan.initial_count(subject) + walk.posted[subject]
@@ -68,63 +67,65 @@ def _supplies(op: SimpleOp, awaited_packets: list[Operand]) -> list[Counter | Op
     return supplies
 
 
-def _at_size(walk: Walk) -> str:
-    if not walk.plan.pipelines:
-        return ""
-    most = max(rounds(pipeline, walk.chunk_bytes) for pipeline in walk.plan.pipelines)
-    return f" with chunks of {walk.chunk_bytes:,} bytes ({counted(most, 'pipeline round')})"
-
-
 def _never_comes(walk: Walk, stuck: Stuck, supply: int) -> str:
-    op, subject = stuck.waiting
-    wait = f"{describe_wait(walk.plan, op, subject)}. That never comes{_at_size(walk)}"
+    op, subject, _ = stuck.waiting
+    wait = f"{describe_wait(walk.plan, op, subject)}. That never comes"
     if isinstance(subject, Operand):
         return f"{wait}: not all the packets that it reads are sent ready. Send them, or read other chunks."
     if isinstance(op, Barrier):
-        return f"{wait}: it needs {op.blocks} blocks, and too few arrive. Add it to the others, or lower its count."
-    missing = "release" if subject.kind == "semaphore" else "signal"
-    return f"{wait}: this is wait number {stuck.target}, and the count reaches only {supply}. Add the {missing}."
+        return f"{wait}: it needs {op.blocks} blocks, and too few arrive. {_advise_on_barrier(walk, subject)}"
+    advice = advise_on_imbalance(walk.plan, walk.chunk_bytes, subject)
+    return f"{wait}: this is wait number {stuck.target}, and the count reaches only {supply}. {advice}"
+
+
+def _advise_on_barrier(walk: Walk, barrier: Counter) -> str:
+    pipelines = [use.pipeline for use in uses_of(walk.plan)[barrier].posts]
+    if len({each and (each.unit_bytes, each.chunks) for each in pipelines}) > 1:
+        return "Its blocks reach it in unlike pipelines. Give them all the same unit_size and num_chunks."
+    return "Add it to the others, or lower its count."
 
 
 def _cycle(walk: Walk, cycle: list[tuple[Stuck, SimpleOp]], start: int) -> str:
-    lines = [f"These waits form a cycle{_at_size(walk)}:"]
+    lines = ["These waits form a cycle:"]
     for stuck, supplier in (cycle[start:] + cycle[:start])[:_LONGEST_CYCLE_SHOWN]:
-        lines.append(f"  {describe_wait(walk.plan, *stuck.waiting)},")
+        lines.append(f"  {describe_wait(walk.plan, stuck.waiting.op, stuck.waiting.awaited)},")
         lines.append(f"    which {supplier.describe()} would send, but that block is waiting")
     if len(cycle) > _LONGEST_CYCLE_SHOWN:
         lines.append(f"  and so on, through {len(cycle)} waits in all")
-    return "\n".join([*lines, "Move one of these sends ahead of its block's wait."])
+    return "\n".join([*lines, _credits_run_out(cycle) or "Move one of these sends ahead of its block's wait."])
+
+
+def _credits_run_out(cycle: list[tuple[Stuck, SimpleOp]]) -> str:
+    for (stuck, supplier), (holder, _) in zip(cycle, cycle[1:] + cycle[:1], strict=True):
+        waiting, held_at = stuck.waiting.op.site, holder.waiting.op.site
+        inside_pipelines = None not in (waiting.inner, held_at.inner, supplier.site.inner)
+        if inside_pipelines and supplier.site.op != held_at.op:
+            return (
+                f"The pipeline at op {waiting.op} has used up what was sent ahead, and more comes only from a later "
+                f"pipeline. Join the pipelines at ops {held_at.op} and {supplier.site.op} of rank {held_at.rank}, "
+                f"thread block {held_at.block} into one, or run the second in a thread block of its own."
+            )
+    return ""
 
 
 def report_drift(walk: Walk, findings: Findings) -> None:
     """Counters are never reset, so a launch must take from each what it adds."""
-    members = defaultdict(set)
-    for step in walk.steps:
-        for counter, _ in step.takes:
-            op, posted, taken = step.op, walk.posted[counter], walk.taken[counter]
-            if isinstance(op, Barrier):
-                members[counter].add(step.block)
-                if len(members[counter]) > op.blocks:
-                    findings.add("unknown", "barrier", op.site, partial(_changing_members, op))
-            elif posted < taken:
-                findings.add("deadlock", "drained", op.site, partial(_drained, walk, op, counter))
-            elif posted > taken:
-                findings.add("spare-signal", op.name, op.site, partial(_spare, walk, op, counter))
-
-
-def _changing_members(op: Barrier) -> str:
-    return (
-        f"{op.describe()}: more than {op.blocks} blocks use barrier {op.number}, so who meets whom depends on "
-        "timing, and the checker cannot follow it. Give each group of blocks its own barrier_id."
-    )
+    drifting = {counter for counter, taken in walk.taken.items() if walk.posted[counter] != taken}
+    for step in walk.steps if drifting else ():
+        for counter in (counter for counter, _ in step.takes if counter in drifting):
+            if walk.posted[counter] < walk.taken[counter]:
+                findings.add("deadlock", "drained", step.op.site, partial(_drained, walk, step.op, counter))
+            else:
+                findings.add("spare-signal", step.op.name, step.op.site, partial(_spare, walk, step.op, counter))
 
 
 def _drained(walk: Walk, op: SimpleOp, counter: Counter) -> str:
     posted, taken = walk.posted[counter], walk.taken[counter]
     launch = walk.plan.initial_count(counter) // (taken - posted) + 1
     return (
-        f"{describe_wait(walk.plan, op, counter)}. A launch takes {taken} from it and releases {posted}"
-        f"{_at_size(walk)}, and it is never reset, so launch {launch} hangs at the latest. Add the missing release."
+        f"{describe_wait(walk.plan, op, counter)}. A launch takes {taken} from it and releases {posted}, and it is "
+        f"never reset, so launch {launch} hangs at the latest. "
+        f"{advise_on_imbalance(walk.plan, walk.chunk_bytes, counter)}"
     )
 
 
@@ -132,5 +133,5 @@ def _spare(walk: Walk, op: SimpleOp, counter: Counter) -> str:
     return (
         f"{describe_wait(walk.plan, op, counter)}. A launch adds {walk.posted[counter]} and takes "
         f"{walk.taken[counter]}, so in later launches this wait returns at once and orders nothing. "
-        "Remove the spare signal or release, or add its wait."
+        f"{advise_on_imbalance(walk.plan, walk.chunk_bytes, counter)}"
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
 from orch.plans.ir import Site
 from orch.records import Finding, Verdict
@@ -18,10 +19,19 @@ def list_numbers(noun: str, numbers: Iterable[int]) -> str:
     return f"{noun}{'s' if len(ordered) > 1 else ''} {', '.join(parts)}"
 
 
+class Occasion(NamedTuple):
+    """The size that is being checked, where that makes a difference."""
+
+    size_bytes: int
+    is_first: bool  # a warning at the first size is taken to hold at any
+    remark: str
+
+
 @dataclass
 class _Group:
     first: Site | int
     message: Callable[[], str]
+    occasion: Occasion | None
     places: set[Site | int] = field(default_factory=set)
 
 
@@ -36,19 +46,37 @@ def _order(place: Site | int) -> tuple[int, ...]:
 class Findings:
     def __init__(self) -> None:
         self._groups: dict[tuple[str, Hashable], _Group] = {}
+        self.occasion: Occasion | None = None
 
     def add(self, kind: str, likeness: Hashable, place: Site | int, message: Callable[[], str]) -> None:
         """Findings of one kind and likeness are repeats, of which the first in the file is worded.
 
         `place` is an op or a whole rank.
         """
-        group = self._groups.setdefault((kind, likeness), _Group(place, message))
-        if _order(place) < _order(group.first):
+        if not (group := self._groups.get((kind, likeness))):
+            group = self._groups[kind, likeness] = _Group(place, message, self.occasion)
+        if group.occasion is self.occasion and _order(place) < _order(group.first):
             group.first, group.message = place, message
         group.places.add(place)
 
+    def absorb(self, other: "Findings") -> None:
+        for key, group in other._groups.items():
+            group.occasion = group.occasion or self.occasion
+            self._groups.setdefault(key, group)
+
+    def forget_sizes(self) -> None:
+        for group in self._groups.values():
+            group.occasion = None
+
     def has(self, *kinds: str) -> bool:
         return any(kind in kinds for kind, _ in self._groups)
+
+    def is_like(self, other: "Findings") -> bool:
+        return self._groups.keys() == other._groups.keys()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._groups
 
     @property
     def verdict(self) -> Verdict:
@@ -58,6 +86,11 @@ class Findings:
         findings = []
         for (kind, _), group in self._groups.items():
             message, ranks = group.message(), sorted(set(map(_rank, group.places)))
+            occasion = group.occasion
+            if occasion and occasion.is_first and kind not in ERROR_KINDS:
+                occasion = None
+            if occasion:
+                message += f"\nIt shows at a size of {occasion.size_bytes} bytes, {occasion.remark}"
             if len(group.places) > 1:
                 message += f"\nFound in {len(group.places):,} places, on {list_numbers('rank', ranks)}."
             site = group.first if isinstance(group.first, Site) else None
@@ -70,6 +103,7 @@ class Findings:
                     op=site and site.op,
                     message=message,
                     ranks=tuple(ranks),
+                    size_bytes=occasion and occasion.size_bytes,
                 )
             )
         return sorted(findings, key=lambda f: ERROR_KINDS.index(f.kind) if f.kind in ERROR_KINDS else len(ERROR_KINDS))

@@ -8,23 +8,23 @@ from orch.plans.checker.findings import Findings
 from orch.plans.checker.launches import launch_races
 from orch.plans.checker.memory import Memory, Need, Reason
 from orch.plans.checker.ordering import Ordering, Rules
+from orch.plans.checker.pairing import Pairing
+from orch.plans.checker.race_advice import advise_on_race
 from orch.plans.checker.safeguards import Safeguards
-from orch.plans.checker.walk import Action, Cell, Walk
+from orch.plans.checker.walk import Action, Region, Walk
 from orch.plans.ir import Counter, Operand
 from orch.plans.op_catalog import PACKET_OPS
 
-_UNMET_KINDS = {
-    Reason.CONFLICT: "race",
+_AROUND_THE_LAUNCH = {
     Reason.ENTRY: "early-entry",
     Reason.EXIT: "early-exit",
     Reason.FLUSH: "unflushed-port",
-    Reason.PAIRING: "unknown",
 }
 # For each kind: how the two actions stand to each other, and what to do about it.
 _WORDING = {
     "race": (
         "Nothing orders these two accesses to {subject}:",
-        "{missing}",
+        "",
     ),
     "early-entry": (
         "A rank can reach {subject} before its owner has started this launch:",
@@ -54,42 +54,54 @@ _WORDING = {
         "Only a packet says that another store, to {subject}, is done:",
         "orch adds a fence. In the plan, order them with a signal, a semaphore or a barrier.",
     ),
-    "unknown": (
-        "Two blocks use {subject} in no fixed order, so the checker cannot tell who answers whom:",
-        "Give each block its own channel or semaphore, or order the two.",
-    ),
 }
 
 
-def report_hazards(walk: Walk, memory: Memory, findings: Findings) -> Safeguards:
-    def unmet(needs: Iterable[Need], rules: Rules) -> list[Need]:
-        return Ordering(walk, memory, rules).unmet(needs)
+class Lacking(NamedTuple):
+    as_written: list[Need]  # without the block barriers that orch adds
+    in_orch: list[Need]
+    written_order: Ordering
 
-    def report(kind: str, needs: Iterable[Need]) -> None:
-        for need in needs:
-            earlier, later = need.earlier[0].op, need.later.op
-            op = later or earlier
-            assert op
-            likeness = frozenset(end.name for end in (earlier, later) if end) if kind == "race" else op.name
-            findings.add(kind, likeness, op.site, partial(_explain, walk, kind, need))
+    @property
+    def conflicts(self) -> list[Need]:
+        return [need for need in self.in_orch if need.reason is Reason.CONFLICT]
 
-    reasons = (Reason.CONFLICT,) if walk.stuck else tuple(_UNMET_KINDS)
-    needs = [need for need in memory.needs if need.reason in reasons]
-    lacking_as_written = unmet(needs, Rules(implicit_barriers=False))
-    lacking = unmet(lacking_as_written, Rules())
-    for reason, kind in _UNMET_KINDS.items():
-        report(kind, (need for need in lacking if need.reason is reason))
-    if walk.stuck or findings.has("race"):
-        return Safeguards()
 
-    excluded = set(lacking)
-    met = [need for need in needs if need not in excluded and need.reason is not Reason.PAIRING]
-    report("missing-barrier", (need for need in lacking_as_written if need not in excluded))
-    fences = fences_needed(walk, memory, met, Rules())
-    report("relaxed-signal", fences.for_relaxed_signals)
-    report("packet-order", fences.for_packets)
-    between_launches = launch_races(walk, memory)
-    report("launch-race", between_launches.unmet)
+def lacking_orders(walk: Walk, memory: Memory, pairing: Pairing, rules: Rules) -> Lacking:
+    needs = (need for need in memory.needs if need.reason is not Reason.PACKET)
+    written_order = Ordering(walk, pairing, rules._replace(implicit_barriers=False))
+    as_written = written_order.unmet(needs)
+    return Lacking(as_written, Ordering(walk, pairing, rules).unmet(as_written), written_order)
+
+
+def report_needs(walk: Walk, kind: str, needs: Iterable[Need], findings: Findings) -> None:
+    for need in needs:
+        earlier, later = need.first.op, need.later.op
+        op = later or earlier
+        assert op
+        likeness = frozenset(end.name for end in (earlier, later) if end) if kind == "race" else op.name
+        findings.add(kind, likeness, op.site, partial(_explain, walk, kind, need))
+
+
+def report_launch_edges(walk: Walk, lacking: Lacking, findings: Findings) -> None:
+    for reason, kind in _AROUND_THE_LAUNCH.items():
+        report_needs(walk, kind, (need for need in lacking.in_orch if need.reason is reason), findings)
+
+
+def report_weak_orders(
+    walk: Walk, memory: Memory, pairing: Pairing, rules: Rules, lacking: Lacking, findings: Findings
+) -> Safeguards:
+    """For a launch with no race."""
+    excluded = set(lacking.in_orch)
+    met = [need for need in memory.needs if need.reason is not Reason.PACKET and need not in excluded]
+    report_needs(walk, "missing-barrier", (need for need in lacking.as_written if need not in excluded), findings)
+    fences = fences_needed(walk, pairing, met, rules)
+    report_needs(walk, "relaxed-signal", fences.for_relaxed_signals, findings)
+    report_needs(walk, "packet-order", fences.for_packets, findings)
+    between_launches = launch_races(walk, memory, lacking.written_order)  # which is at hand, and mostly enough
+    if between_launches.unmet or between_launches.if_resized:
+        between_launches = launch_races(walk, memory, Ordering(walk, pairing, rules))
+    report_needs(walk, "launch-race", between_launches.unmet, findings)
     return Safeguards(
         entry_barrier=findings.has("early-entry", "launch-race"),
         exit_barrier=findings.has("early-exit"),
@@ -104,62 +116,53 @@ class Fences(NamedTuple):
     ops: frozenset[str]  # that must carry a fence
 
 
-def fences_needed(walk: Walk, memory: Memory, met: list[Need], rules: Rules) -> Fences:
+def fences_needed(walk: Walk, pairing: Pairing, met: list[Need], rules: Rules) -> Fences:
     """A relaxed signal or a packet shows that earlier loads are over, but makes no earlier store visible."""
 
     def unmet(needs: list[Need], relaxed_signals: bool, packet_ops: frozenset[str]) -> list[Need]:
-        return Ordering(walk, memory, rules._replace(relaxed_signals=relaxed_signals, packet_ops=packet_ops)).unmet(
-            needs
-        )
+        weaker = rules._replace(relaxed_signals=relaxed_signals, packet_ops=packet_ops)
+        return Ordering(walk, pairing, weaker).unmet(needs)
 
+    if not walk.plan.packet_shares and not any(step.op.name in ("rlxsignal", "rlxwait") for step in walk.steps):
+        return Fences([], [], frozenset())
     unfenced = unmet([need for need in met if need.earlier_stores], False, frozenset())
     by_packet = unmet(unfenced, True, frozenset())
     excluded = set(by_packet)
     by_signal = [need for need in unfenced if need not in excluded]
     # Usually it is enough to fence the ops that store and read the announcing packet.
-    stores = {need.earlier[0] for need in by_packet}
-    pairs = ((writer, reader) for reader in walk.actions for writer in reader.packet_writers if writer in stores)
+    stores = {need.first for need in by_packet}
+    readers = (action for step in walk.steps for action in step.actions) if stores else ()
+    pairs = ((writer, reader) for reader in readers for writer in reader.packet_writers if writer in stores)
     ops = frozenset(end.op.name for pair in pairs for end in pair if end.op)
     if unmet(by_packet, bool(by_signal), ops):
         ops = PACKET_OPS | {"rlxsignal"}
     return Fences(by_signal, by_packet, ops | {"rlxsignal"} if by_signal else ops)
 
 
-def describe_cell(walk: Walk, cell: Cell, known_as: Operand | None = None) -> str:
-    chunk = (known_as or walk.chunk_of(cell)).describe()
-    if len(walk.cuts) == 1:
+def describe_region(walk: Walk, region: Region, known_as: Operand | None = None) -> str:
+    """As far as it lies in its first chunk."""
+    space, first, last = region
+    chunk = (known_as or walk.chunk_at(space, first)).describe()
+    first, last = first % walk.chunk_bytes, min(walk.chunk_bytes, last - first + first % walk.chunk_bytes)
+    if last - first == walk.chunk_bytes:
         return chunk
-    first, last = walk.bytes_of(cell)
     return f"bytes {first:,} to {last - 1:,} (of {walk.chunk_bytes:,}) of {chunk}"
 
 
-def _explain(walk: Walk, kind: str, need: Need) -> str:
+def describe_accesses(walk: Walk, need: Need) -> tuple[str, str]:
+    """What the two actions use, and a line on each."""
+
     def line(action: Action, stores: bool) -> str:
         if not action.op:
             return f"  rank {action.rank} {'starts' if action is walk.starts[action.rank] else 'finishes'}"
-        verb = "uses" if need.reason is Reason.PAIRING else "stores to" if stores else "reads"
-        return f"  {action.op.describe()} {verb} it"
+        return f"  {action.op.describe()} {'stores to' if stores else 'reads'} it"
 
-    earlier, later = need.earlier[0], need.later
-    subject = need.subject.describe() if isinstance(need.subject, Counter) else describe_cell(walk, need.subject)
+    assert not isinstance(need.subject, Counter)
+    lines = line(need.first, need.earlier_stores), line(need.later, need.later_stores)
+    return describe_region(walk, need.subject), "\n".join(lines)
+
+
+def _explain(walk: Walk, kind: str, need: Need) -> str:
     heading, advice = _WORDING[kind]
-    lines = heading, line(earlier, need.earlier_stores), line(later, need.later_stores), advice
-    return "\n".join(lines).format(subject=subject, missing=_missing_order(earlier, later))
-
-
-def _missing_order(earlier: Action, later: Action) -> str:
-    if not (earlier.op and later.op):
-        return ""
-    first, second = earlier.op.site, later.op.site
-    if earlier.op is later.op and not earlier.port:
-        return "One op handles overlapping bytes on different threads. Make its operands disjoint, or use two ops."
-    if first.rank != second.rank:
-        return (
-            f"Let rank {first.rank} signal after the first and rank {second.rank} wait before the second, "
-            "or the other way round."
-        )
-    if earlier.port:
-        return "A port works in the background. Use pwsf or a flush before the second."
-    if first.block == second.block:
-        return "A port works in the background. Flush it between the two."
-    return f"Add a barrier or a semaphore between thread blocks {first.block} and {second.block} of rank {first.rank}."
+    subject, accesses = describe_accesses(walk, need)
+    return "\n".join((heading.format(subject=subject), accesses, advice or advise_on_race(walk, need)))

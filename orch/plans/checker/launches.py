@@ -6,12 +6,12 @@ after everything that the rank knew at its previous exit.
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from orch.plans.checker.memory import Memory, Need, Reason
-from orch.plans.checker.ordering import Ordering, Rules
+from orch.plans.checker.ordering import Ordering
 from orch.plans.checker.walk import Action, Walk
-from orch.plans.ir import USER_BUFFERS
 
 
 class LaunchRaces(NamedTuple):
@@ -19,45 +19,58 @@ class LaunchRaces(NamedTuple):
     if_resized: bool  # whether there are any once chunks lie elsewhere in the later launch
 
 
-def launch_races(walk: Walk, memory: Memory) -> LaunchRaces:
-    scratch = {cell: history for cell, history in memory.cells.items() if cell[1] not in USER_BUFFERS}
+def _ranks_in(bits: int) -> Iterator[int]:
+    while bits:
+        yield (rank := bits.bit_length() - 1)
+        bits ^= 1 << rank
+
+
+def launch_races(walk: Walk, memory: Memory, ordering: Ordering) -> LaunchRaces:
+    scratch = list(memory.scratch())
     if not scratch:
         return LaunchRaces([], False)
-    ranks = walk.plan.ranks
-    all_starts = (1 << ranks) - 1  # they are the first actions
-    starts_known: dict[Action, int] = {}
-    exits, at_exit = set(walk.exits), []
-    for action, known in Ordering(walk, memory, Rules()).knowledge():
-        starts_known[action] = known & all_starts
-        if action in exits:
-            at_exit.append(known)
+    started, exits = ordering.across_launches()
 
-    @functools.lru_cache(1024)
-    def over(starts: int, launches_back: int) -> int:
-        known = 0
-        for rank in range(ranks):
-            known |= at_exit[rank] if starts >> rank & 1 else 0
-        return known if launches_back == 1 else over(known & all_starts, launches_back - 1)
+    @functools.cache
+    def exited(starts: int) -> int:
+        """The ranks known to have left the last launch that used the same scratch."""
+        if not walk.plan.double_scratch:
+            return starts
+        ranks = 0
+        for rank in _ranks_in(starts):
+            if (ranks := ranks | exits[rank].started).bit_count() == len(exits):
+                break
+        return ranks
 
-    distance = 2 if walk.plan.double_scratch else 1
+    def unfinished(accesses: list[tuple[Action, bool]], owner: int, ranks: int) -> Iterator[tuple[Action, bool]]:
+        for action, stores in accesses:
+            if ranks >> action.rank & 1 and not action.port:
+                continue
+            if ranks >> owner & 1 and ordering.knows(exits[owner], action):
+                continue
+            if not any(ordering.knows(exits[rank], action) for rank in _ranks_in(ranks)):
+                yield action, stores
+
     unmet = []
-    users: dict[int, set[Action]] = defaultdict(set)
-    for cell, history in scratch.items():
-        for later in history.first_writers:
-            known = over(starts_known[later], distance)
-            users[cell[0]].add(later)
-            unmet += [
-                Need(Reason.CONFLICT, (earlier,), later, cell, stores, True)
-                for earlier, stores in history.accesses()
-                if not known >> earlier.number & 1
-            ]
-    last_uses: dict[int, int] = defaultdict(int)
-    for cell, history in scratch.items():
-        for action, _ in history.accesses():
-            last_uses[cell[0]] |= 1 << action.number
-    if_resized = any(
-        last_uses[owner] & ~over(starts, distance)
-        for owner, writers in users.items()
-        for starts in {starts_known[writer] for writer in writers}
-    )
-    return LaunchRaces(unmet, if_resized)
+    last_uses: dict[int, dict[Action, bool]] = defaultdict(dict)
+    openings: dict[int, set[int]] = defaultdict(set)
+    for region, history in scratch:
+        owner, accesses = region[0] >> 2, history.accesses()
+        last_uses[owner].update(accesses)
+        found: dict[int, list[tuple[Action, bool]]] = {}
+        for later in history.opening_writers:
+            if (ranks := exited(started[later])) not in found:
+                found[ranks] = list(unfinished(accesses, owner, ranks))
+            openings[owner].add(ranks)
+            unmet += [Need(Reason.CONFLICT, (each,), later, region, stores, True) for each, stores in found[ranks][:1]]
+
+    def races_if_resized(owner: int) -> bool:
+        uses = list(last_uses[owner].items())
+        if len(openings[owner]) == 1:
+            return any(unfinished(uses, owner, *openings[owner]))
+        beyond_owner = [use for use in uses if not ordering.knows(exits[owner], use[0])]
+        return any(
+            any(unfinished(beyond_owner if ranks >> owner & 1 else uses, owner, ranks)) for ranks in openings[owner]
+        )
+
+    return LaunchRaces(unmet, any(map(races_if_resized, openings)))

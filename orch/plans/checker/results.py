@@ -1,16 +1,19 @@
 """Compares what each output holds with what the collective defines."""
 
+from collections import Counter as Tally
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
+from orch.phrases import counted
 from orch.plans.checker.findings import Findings, list_numbers
-from orch.plans.checker.hazards import describe_cell
-from orch.plans.checker.memory import Memory, Value
-from orch.plans.checker.walk import Cell, Walk
-from orch.plans.collectives import COLLECTIVES, storage
-from orch.plans.ir import Buffer, Operand
-from orch.plans.layout import chunks_per_part
+from orch.plans.checker.hazards import describe_region
+from orch.plans.checker.memory import History, Memory
+from orch.plans.checker.values import INPUTS, UNTRACED, Value, origins
+from orch.plans.checker.walk import Region, Walk
+from orch.plans.collectives import COLLECTIVES
+from orch.plans.ir import Buffer, Operand, Transfer
+from orch.plans.layout import chunks_per_part, rounds, share_span
 
 _MOST_TERMS_SHOWN = 6
 
@@ -25,55 +28,90 @@ def report_wrong_results(walk: Walk, memory: Memory, findings: Findings) -> None
         mixed = f"Its ops mix the reductions {' and '.join(sorted(plan.reductions))}. Give all the same 'reduce_op'."
         findings.add("wrong-result", "mixed", 0, lambda: mixed)
         return
-    wrong: list[tuple[Cell, Value]] | None = None
-    for shift in COLLECTIVES[plan.collective].shifts(plan.ranks):
-        differing = [(cell, value) for cell, value in _expected(walk, shift) if memory.history(cell).value != value]
-        if wrong is None or len(differing) < len(wrong):
-            wrong = differing
-        if not wrong:
-            return
     racy = findings.has("race")
-    for cell, expected in wrong or ():
-        writers = memory.history(cell).writers
-        place = writers[0].op.site if writers and writers[0].op else cell[0]
-        findings.add("wrong-result", bool(writers), place, partial(_explain, walk, memory, cell, expected, racy))
+    for (space, first, last), expected in _expected(walk, memory, _likeliest_shift(walk, memory)):
+        for start, end, history in memory.spaces[space].between(first, last):
+            if history.value != expected:
+                writer = history.earliest_writers[0].op if history.earliest_writers else None
+                explain = partial(_explain, walk, memory, (space, start, end), history, expected, racy)
+                findings.add("wrong-result", bool(writer), writer.site if writer else space >> 2, explain)
 
 
-def _expected(walk: Walk, shift: int) -> Iterator[tuple[Cell, Value]]:
+def _likeliest_shift(walk: Walk, memory: Memory) -> int:
+    """The distance from which most ranks hold data, if the collective allows it."""
+    shifts, votes = COLLECTIVES[walk.plan.collective].shifts(walk.plan.ranks), Tally[int]()
+    for rank in range(walk.plan.ranks) if len(shifts) > 1 else ():
+        space, first = walk.address(Operand(rank, Buffer.OUTPUT, 0))
+        held = origins(memory.spaces[space].at(first).value, first, memory.input_bytes)
+        votes.update((rank - sender) % walk.plan.ranks for origin, sender, _ in held if origin == INPUTS)
+    return max(shifts, key=votes.__getitem__)
+
+
+def _expected(walk: Walk, memory: Memory, shift: int) -> Iterator[tuple[Region, Value]]:
     plan = walk.plan
-    collective, per_part = COLLECTIVES[plan.collective], chunks_per_part(plan)
-    values: dict[tuple[range, int], Value] = {}
-    for rank, spec in enumerate(plan.specs):
-        for chunk in range(spec.output):
-            part, within = divmod(chunk, per_part)
+    collective, part_bytes = COLLECTIVES[plan.collective], chunks_per_part(plan) * walk.chunk_bytes
+    parts = collective.parts(Buffer.OUTPUT, plan.ranks)
+    at_once = 1 if collective.input_per_rank else parts  # whole inputs, in rank order, are one value
+    for rank in range(plan.ranks):
+        space, start = walk.address(Operand(rank, Buffer.OUTPUT, 0))
+        for part in range(0, parts, at_once):
             senders, input_part = collective.contributors(plan.ranks, rank, part, shift)
-            key = senders, input_part * per_part + within
-            if key not in values:
-                values[key] = tuple((Operand(sender, Buffer.INPUT, key[1]), 1) for sender in senders)
-            _, buffer, start = walk.first_cell(Operand(rank, Buffer.OUTPUT, chunk))
-            yield from (((rank, buffer, start + piece), values[key]) for piece in range(len(walk.cuts)))
+            first, origin = start + part * part_bytes, senders[0] * memory.input_bytes + input_part * part_bytes
+            yield (space, first, first + at_once * part_bytes), ((INPUTS, origin - first, (1 << len(senders)) - 1),)
 
 
-def _explain(walk: Walk, memory: Memory, cell: Cell, expected: Value, racy: bool) -> str:
-    history, (rank, _, chunk) = memory.history(cell), walk.chunk_of(cell)
-    output = Operand(rank, Buffer.OUTPUT, chunk - storage(walk.plan, Operand(rank, Buffer.OUTPUT, 0)).chunk)
-    writer = history.writers[0].op if history.writers else None
-    cause = f"{writer.describe()} stored it. Fix its operands, or the ops that feed it." if writer else ""
+def _explain(walk: Walk, memory: Memory, region: Region, history: History, expected: Value, racy: bool) -> str:
+    space, first, _ = region
+    _, start = walk.address(Operand(space >> 2, Buffer.OUTPUT, 0))
+    output = Operand(space >> 2, Buffer.OUTPUT, (first - start) // walk.chunk_bytes)
+    writer = history.earliest_writers[0].op if history.earliest_writers else None
+    plain = "No op stores there. Add one, or correct the index of the op that should."
+    if writer:
+        plain = f"{writer.describe()} stored it. Fix its operands, or the ops that feed it."
     return (
-        f"{'In one possible order, ' if racy and writer else 'At the end, '}{describe_cell(walk, cell, output)}\n"
-        f"  holds:       {_describe(history.value)}\n"
-        f"  should hold: {_describe(expected)}\n"
-        f"{cause or 'No op stores there. Add one, or correct the index of the op that should.'}"
+        f"{'In one possible order, ' if racy and writer else 'At the end, '}{describe_region(walk, region, output)}\n"
+        f"  holds:       {_describe(walk, memory, history.value, first)}\n"
+        f"  should hold: {_describe(walk, memory, expected, first)}\n"
+        f"{_short_pipeline(walk, region) or plain}"
     )
 
 
-def _describe(value: Value) -> str:
+def _short_pipeline(walk: Walk, region: Region) -> str:
+    """A pipeline whose num_chunks is below its operands' length gets as far into them as its last round happens to."""
+    space, wrong, _ = region
+    elsewhere = ""
+    for pipeline in walk.plan.pipelines:
+        reach = rounds(pipeline, walk.chunk_bytes) * pipeline.unit_bytes
+        for op in (op for op in pipeline.ops if isinstance(op, Transfer)):
+            for move in (move for move in op.moves if not move.has_packets):
+                first, last = share_span(move.chunks * walk.chunk_bytes, op.share)
+                cause = (
+                    f"{op.describe()} has operands of {counted(move.chunks, 'chunk')}, but its pipeline's num_chunks "
+                    f"is {pipeline.chunks}, so its rounds"
+                )
+                falls_short = f"{cause} end before they do. Set num_chunks to {-(-move.chunks // op.share.blocks)}."
+                for depth in (wrong - at - first for to, at in map(walk.address, move.destinations) if to == space):
+                    if reach <= depth < last - first:
+                        return falls_short
+                    if pipeline.chunks * walk.chunk_bytes <= depth < min(reach, last - first):
+                        return (
+                            f"{cause} run on past that many whenever the last one is partial. Give its operands a size "
+                            f"of {pipeline.chunks * op.share.blocks}, or raise num_chunks if it should cover them."
+                        )
+                elsewhere = elsewhere or (falls_short if reach < last - first else "")
+    return elsewhere
+
+
+def _describe(walk: Walk, memory: Memory, value: Value, byte: int) -> str:
+    if value[0][0] == UNTRACED:
+        return "a mix of many different chunks"
     ranks_of = defaultdict(list)
-    for (rank, buffer, chunk), count in value:
-        ranks_of[buffer, chunk, count].append(rank)
-    terms = []
-    for (buffer, chunk, count), ranks in ranks_of.items():
-        term = f"{buffer} chunk {chunk} of {list_numbers('rank', ranks)}"
-        terms.append(f"{f'{count} times ' if count > 1 else ''}{'' if buffer is Buffer.INPUT else 'unwritten '}{term}")
+    for (space, rank, within), count in sorted(origins(value, byte, memory.input_bytes).items()):
+        buffer = Buffer.INPUT if space == INPUTS else f"unwritten {walk.chunk_at(space, within).buffer}"
+        ranks_of[buffer, within // walk.chunk_bytes, count].append(rank)
+    terms = [
+        f"{f'{count} times ' if count > 1 else ''}{buffer} chunk {chunk} of {list_numbers('rank', ranks)}"
+        for (buffer, chunk, count), ranks in ranks_of.items()
+    ]
     more = [f"{len(terms) - _MOST_TERMS_SHOWN} more"] if len(terms) > _MOST_TERMS_SHOWN else []
     return " + ".join(terms[:_MOST_TERMS_SHOWN] + more)

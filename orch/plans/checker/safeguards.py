@@ -14,3 +14,6 @@ class Safeguards(Struct, frozen=True):
 
     def __or__(self, other: "Safeguards") -> "Safeguards":
         return Safeguards(*(mine | theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+
+NONE_NEEDED = Safeguards(False, False, False, frozenset())

@@ -19,7 +19,7 @@ from orch.plans.ir import (
     Transfer,
     simple_ops,
 )
-from orch.plans.layout import UNIT, ceil_div, round_up, rounds
+from orch.plans.layout import UNIT, chunk_bytes_at, message_chunks, round_up, rounds
 from orch.plans.op_catalog import FORMS, form_of
 from orch.sizes import format_size
 
@@ -40,14 +40,6 @@ def upstream_span(length: int, share: Share) -> tuple[int, int]:
     each, spare = divmod(length // UNIT, share.blocks)
     first, last = (UNIT * (k * each + min(k, spare)) for k in (share.position, share.position + 1))
     return first, last
-
-
-def _message_chunks(plan: Plan) -> int:
-    return max(1, plan.specs[0].input, plan.specs[0].output)
-
-
-def chunk_bytes_at(plan: Plan, size: int) -> int:
-    return max(UNIT, round_up(ceil_div(size, _message_chunks(plan)), UNIT))
 
 
 def report_upstream_differences(plan: Plan, size: int | None, findings: Findings) -> None:
@@ -135,7 +127,7 @@ def _differences(plan: Plan, size: int | None) -> Iterator[tuple[Site | int, str
         if plan.reuse_resources and (plain or packets):
             slot = _SHARED_SCRATCH_BYTES // (2 if plan.double_scratch else 1) // max(1, spec.scratch)
             if chunk_bytes_at(plan, size or plan.max_size) > round_up(slot, UNIT):
-                above = format_size(slot * _message_chunks(plan) >> 20 << 20)
+                above = format_size(slot * message_chunks(plan) >> 20 << 20)
                 yield (
                     rank,
                     f"with 'reuse_resources', MSCCL++ wraps or overruns its fixed scratch above about {above}. orch "

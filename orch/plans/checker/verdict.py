@@ -1,31 +1,30 @@
-"""Checks a plan at the few sizes that stand for all."""
+"""A plan's verdict, for all the sizes within its bounds or for one."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from orch.gc_pause import collector_paused
-from orch.plans.checker.deadlocks import report_deadlocks, report_drift
-from orch.plans.checker.findings import ERROR_KINDS, Findings
-from orch.plans.checker.hazards import report_hazards
-from orch.plans.checker.memory import Memory
-from orch.plans.checker.results import report_wrong_results
+from orch.plans.checker.all_sizes import Survey, survey
+from orch.plans.checker.findings import Findings
+from orch.plans.checker.limits import OverBudgetError
+from orch.plans.checker.one_size import examine_launch
+from orch.plans.checker.ordering import Rules
 from orch.plans.checker.safeguards import Safeguards
-from orch.plans.checker.upstream import chunk_bytes_at, report_upstream_differences, upstream_span
-from orch.plans.checker.walk import Cut, OverBudgetError, Walk
+from orch.plans.checker.shapes import ROUNDS
+from orch.plans.checker.upstream import report_upstream_differences, upstream_span
 from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Plan
-from orch.plans.layout import UNIT, bytes_per_round, round_up, rounds, share_span
+from orch.plans.layout import UNIT, chunk_bytes_at, message_chunks, rounds, share_span
 from orch.plans.ranges import range_faults
 from orch.records import Report
 from orch.sizes import parse_size
-
-ROUNDS = 3  # a first, a middle and a last
-GENERIC_CHUNK_BYTES = 1 << 24  # large enough that no block's share is empty
-_MOST_ROUNDS_WITHOUT_DATA = 1024
 
 
 class Checked(NamedTuple):
     report: Report
     safeguards: Safeguards
+    covered: range = range(0)  # the 16-byte units in a chunk for which `ok` holds
+    depends_on_split: bool = False
 
 
 @collector_paused()
@@ -34,65 +33,64 @@ def check(plan: PlanLike, size: int | str | None = None) -> Report:
     return examine(as_plan(plan), None if size is None else parse_size(size)).report
 
 
+def faults_of(report: Report) -> str:
+    """The first error of each kind."""
+    firsts = {finding.kind: finding for finding in reversed(report.findings) if finding.severity == "error"}
+    return "\n".join(
+        f"{finding.kind}: {finding.message}" for finding in report.findings if firsts.get(finding.kind) is finding
+    )
+
+
 def refusal(report: Report) -> str:
     """Why a plan with an error is not run."""
-    first = report.findings[0]
-    return f"{report.plan} was not run, since the checker found a fault. {first.kind}: {first.message}"
+    return f"{report.plan} was not run, since the checker found a fault. {faults_of(report)}"
 
 
 @collector_paused()
 def examine(plan: Plan, size: int | None = None) -> Checked:
+    least, most = (chunk_bytes_at(plan, size or bound) // UNIT for bound in (plan.min_size, plan.max_size))
+    found = survey_within_limits(plan, least, max(least, most))
+    findings = found.findings
+    if findings.verdict == "ok":
+        _report_sizes_left_out(plan, found.covered, least, most, findings)
+        if size and all(rounds(pipeline, least * UNIT) <= ROUNDS for pipeline in plan.pipelines):
+            _compare_with_upstream_shares(plan, least * UNIT, findings)
+    report_upstream_differences(plan, size, findings)
+    return conclude(plan, found)
+
+
+def conclude(plan: Plan, found: Survey) -> Checked:
+    report = Report(plan.origin, found.findings.verdict, found.findings.listed())
+    if report.verdict != "ok":
+        return Checked(report, Safeguards())
+    return Checked(report, found.safeguards, found.covered, found.depends_on_split)
+
+
+def survey_within_limits(plan: Plan, least: int, most: int) -> Survey:
     findings = Findings()
     for op, message in range_faults(plan):
         findings.add("out-of-range", op.name, op.site, message.__str__)
-    safeguards = Safeguards()
-    if not findings.has("out-of-range"):
-        try:
-            safeguards = _examine_sizes(plan, size, findings)
-        except OverBudgetError as error:
-            reason = f"The plan is too large to check: {error}. The data check of a run still applies."
-            findings.add("unknown", "budget", 0, lambda: reason)
-    report_upstream_differences(plan, size, findings)
-    report = Report(plan.origin, findings.verdict, findings.listed())
-    return Checked(report, safeguards if report.verdict == "ok" else Safeguards())
+    try:
+        if not findings.has("out-of-range"):
+            found = survey(plan, least, most)
+            found.findings.occasion = None
+            return found
+    except OverBudgetError as error:
+        reason = f"The plan is too large to check: {error}. The data check of a run still applies."
+        findings.add("unknown", "budget", 0, lambda: reason)
+    return Survey(findings, Safeguards(), range(0))
 
 
-def _examine_sizes(plan: Plan, size: int | None, findings: Findings) -> Safeguards:
-    largest = chunk_bytes_at(plan, size or plan.max_size)
-    smallest = chunk_bytes_at(plan, size or plan.min_size)
-    if plan.pipelines:
-        per_round = list(map(bytes_per_round, plan.pipelines))
-        several = min(largest, round_up(ROUNDS * max(per_round), UNIT))
-        one = max(UNIT, min(per_round) // UNIT * UNIT)
-        chunk_sizes = [several, one] if smallest <= one < several else [several]
-    else:
-        chunk_sizes = [largest if size else GENERIC_CHUNK_BYTES]
-
-    needed = Safeguards(False, False, False, frozenset())
-    for chunk_bytes in chunk_sizes:
-        needed |= _examine_launch(plan, chunk_bytes, share_span, findings)
-        if findings.has(*ERROR_KINDS):
-            return needed
-
-    # A semaphore that starts above 0 lets one block run ahead, which can hide a deadlock for that many rounds.
-    credit = max((value for spec in plan.specs for value in spec.semaphores), default=0)
-    if credit and plan.pipelines:
-        longest = min(largest, round_up(min(credit + ROUNDS, _MOST_ROUNDS_WITHOUT_DATA) * max(per_round), UNIT))
-        report_deadlocks(Walk(plan, longest, with_data=False), findings)
-    if size and all(rounds(pipeline, largest) <= ROUNDS for pipeline in plan.pipelines):
-        _compare_with_upstream_shares(plan, largest, findings)
-    return needed
-
-
-def _examine_launch(plan: Plan, chunk_bytes: int, cut: Cut, findings: Findings) -> Safeguards:
-    walk = Walk(plan, chunk_bytes, cut)
-    report_deadlocks(walk, findings)
-    memory = Memory(walk)
-    safeguards = report_hazards(walk, memory, findings)
-    if not walk.stuck:
-        report_drift(walk, findings)
-        report_wrong_results(walk, memory, findings)
-    return safeguards
+def _report_sizes_left_out(plan: Plan, covered: range, least: int, most: int, findings: Findings) -> None:
+    per_unit = UNIT * message_chunks(plan)
+    limits = [f"from {(covered.start - 1) * per_unit + 1:,} bytes"] if least < covered.start else []
+    limits += [f"up to {(covered.stop - 1) * per_unit:,} bytes"] if most >= covered.stop else []
+    if limits:
+        message = (
+            f"The verdict covers only sizes {' '.join(limits)}: the plan runs in too many different ways to check them "
+            "all at once. orch checks any other size before it runs it, and so does 'orch check --size'."
+        )
+        findings.add("some-sizes", None, 0, lambda: message)
 
 
 def _compare_with_upstream_shares(plan: Plan, chunk_bytes: int, findings: Findings) -> None:
@@ -100,7 +98,8 @@ def _compare_with_upstream_shares(plan: Plan, chunk_bytes: int, findings: Findin
     if all(share_span(*share) == upstream_span(*share) for share in shares):
         return
     theirs = Findings()
-    _examine_launch(plan, chunk_bytes, upstream_span, theirs)
+    with suppress(OverBudgetError):
+        examine_launch(plan, chunk_bytes, theirs, Rules(), upstream_span)
     for fault in [finding for finding in theirs.listed() if finding.severity == "error"][:1]:
         message = (
             "At this size, MSCCL++ gives a group's spare bytes to its first blocks, and the plan then has a fault. "

@@ -2,9 +2,9 @@
 
 from orch.errors import UnsupportedError
 from orch.gc_pause import collector_paused
+from orch.plans.checker.limits import OverBudgetError
 from orch.plans.checker.safeguards import Safeguards
 from orch.plans.checker.verdict import Checked, examine
-from orch.plans.checker.walk import OverBudgetError
 from orch.plans.ir import Block, Counter, Plan, Post, Site, Take
 from orch.plans.lowering.phases import assign_phases
 from orch.plans.lowering.program import Exchange, Phase, Program, Topology
@@ -34,7 +34,7 @@ def _across_islands(plan: Plan, topology: Topology, checked: Checked) -> Program
         )
     island_of_rank = [topology.island_of(rank) for rank in range(plan.ranks)]
     try:
-        phased = assign_phases(plan, island_of_rank)
+        phased = assign_phases(plan, checked, island_of_rank)
     except OverBudgetError as error:
         raise UnsupportedError(f"{refusal}: {error}. Use a smaller plan, or run it on one node.") from None
     staging = Staging(phased, island_of_rank)

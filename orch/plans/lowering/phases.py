@@ -5,6 +5,7 @@ reads from there was fetched at 2p - 1. Each op gets the least phase that keeps 
 result relies on. Signals between islands play no part, since the exchanges take their place.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,12 +13,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from orch.errors import UnsupportedError
+from orch.plans.checker.findings import Findings
 from orch.plans.checker.hazards import fences_needed
 from orch.plans.checker.memory import Memory, Need, Reason
+from orch.plans.checker.one_size import examine_launch
 from orch.plans.checker.ordering import Ordering, Rules
-from orch.plans.checker.verdict import GENERIC_CHUNK_BYTES, examine
+from orch.plans.checker.pairing import Pairing
+from orch.plans.checker.shapes import Shapes
+from orch.plans.checker.sharing import Sharing
+from orch.plans.checker.verdict import Checked
 from orch.plans.checker.walk import Action, Turn, Walk
-from orch.plans.ir import Barrier, Block, Buffer, Counter, Plan, SimpleOp, Transfer, simple_ops
+from orch.plans.ir import Barrier, Block, Counter, Plan, SimpleOp, Transfer, simple_ops
+from orch.plans.layout import UNIT
 
 
 class Phased(NamedTuple):
@@ -25,17 +32,25 @@ class Phased(NamedTuple):
     fenced_ops: frozenset[str]
 
 
-def assign_phases(plan: Plan, island_of_rank: Sequence[int]) -> Phased:
-    """The plan must have the verdict `ok`."""
-    plan = _without_pipelines(plan)
-    walk = Walk(plan, GENERIC_CHUNK_BYTES)
+def assign_phases(plan: Plan, checked: Checked, island_of_rank: Sequence[int]) -> Phased:
+    """The verdict must be `ok`. The phases are those of a size at which no share is empty, and serve every size."""
+    # An exchange for each round would be slow, so a pipeline runs as one round over whole operands.
+    flat = replace(plan, blocks=tuple(Block(block.rank, tuple(simple_ops(block.ops))) for block in plan.blocks))
+    units = Shapes(flat).generic
+    if plan.pipelines or units not in checked.covered:
+        _require_sound(plan, flat, units * UNIT)
+    walk = Walk(flat, units * UNIT)
+    sharing = Sharing(walk, Rules(small_packets=False))
+    if sharing.pairing.takes:  # a take's phase must suit the last ticket that it can draw
+        walk = Walk(flat, units * UNIT, latest_tickets=sharing.pairing.latest_tickets)
+        sharing = Sharing(walk, Rules(small_packets=False))
     memory = Memory(walk)
     _require_ready_packets(plan, memory)
-    rules = Rules(queued_ports=False, island_of_rank=island_of_rank)
-    clock = _Clock(walk, island_of_rank)
-    needs = [need for need in memory.needs if clock.concerns(need)]
+    rules = Rules(queued_ports=False, island_of_rank=island_of_rank, small_packets=False)
+    clock = _Clock(walk, sharing.pairing, island_of_rank)
+    needs = [need for need in _separately([*memory.needs, *sharing.needs()], walk) if clock.concerns(need)]
     local = [need for need in needs if clock.is_local(need) and need.reason is not Reason.PACKET]
-    unordered = set(Ordering(walk, memory, rules).unmet(local))
+    unordered = set(Ordering(walk, sharing.pairing, rules).unmet(local))
     ordered = [need for need in local if need not in unordered]
     exempt = set(ordered) | {need for need in needs if clock.is_local(need) and need.reason is Reason.PACKET}
     ops: list[list[tuple[int, SimpleOp]]] = [[] for _ in plan.blocks]
@@ -43,37 +58,48 @@ def assign_phases(plan: Plan, island_of_rank: Sequence[int]) -> Phased:
         # A barrier appears twice, and its departure has the phase that all its members share.
         if not (isinstance(step.op, Barrier) and step.posts):
             ops[step.block].append((phase, step.op))
-    return Phased(ops, fences_needed(walk, memory, ordered, rules).ops)
+    return Phased(ops, fences_needed(walk, sharing.pairing, ordered, rules).ops)
 
 
-def _without_pipelines(plan: Plan) -> Plan:
-    """An exchange for each round would be slow, so a pipeline runs as one round over whole operands."""
-    if not plan.pipelines:
-        return plan
-    blocks = tuple(Block(block.rank, tuple(simple_ops(block.ops))) for block in plan.blocks)
-    flattened = replace(plan, blocks=blocks)
-    report = examine(flattened).report
-    if report.verdict != "ok":
-        cause = next(finding for finding in report.findings if finding.severity == "error" or finding.kind == "unknown")
+def _require_sound(plan: Plan, flat: Plan, chunk_bytes: int) -> None:
+    findings = Findings()
+    examine_launch(flat, chunk_bytes, findings, Rules())
+    if findings.verdict != "ok":
+        cause = next(each for each in findings.listed() if each.severity == "error" or each.kind == "unknown")
+        how, advice = "it must be sound with no share empty, and it is not", ""
+        if plan.pipelines:
+            how = "its pipelines run as a single round, and it is not sound that way"
+            advice = ", or give its pipelines the same number of rounds"
         raise UnsupportedError(
-            f"{plan.origin} cannot span islands: there its pipelines run as a single round, and it is not sound that "
-            f"way. Run it on one node, or give its pipelines the same number of rounds. {cause.message}"
+            f"{plan.origin} cannot span islands: there {how}. Run it on one node{advice}. {cause.message}"
         )
-    return flattened
 
 
 def _require_ready_packets(plan: Plan, memory: Memory) -> None:
-    for (_, buffer, _), history in memory.cells.items():
-        if buffer is Buffer.PACKETS and not history.values_stored and history.readers and (op := history.readers[0].op):
-            raise UnsupportedError(
-                f"{plan.origin} cannot span islands: {op.describe()} copies packets that no op has written, and only "
-                "ready packets can cross. Copy just the written chunks, or run it on one node."
-            )
+    for op in (action.op for action in memory.stale_copies if action.op):
+        raise UnsupportedError(
+            f"{plan.origin} cannot span islands: {op.describe()} copies packets that no op has written by then, and "
+            "only ready packets can cross. Copy just the written chunks, or run it on one node."
+        )
+
+
+def _separately(needs: list[Need], walk: Walk) -> Iterator[Need]:
+    """Each with only those earlier actions that it concerns."""
+    for need in needs:
+        if need.after_all:
+            walk.count_accesses(len(need.earlier))
+            others = (each for each in need.earlier if each is not need.later)
+            yield from (dataclasses.replace(need, earlier=(each,), after_all=False, culprit=None) for each in others)
+        elif len(need.earlier) > 1:
+            walk.count_accesses(len(need.earlier))
+            yield dataclasses.replace(need, earlier=[each for each in need.earlier if each.time < need.later.time])
+        else:
+            yield need
 
 
 class _Clock:
-    def __init__(self, walk: Walk, island_of_rank: Sequence[int]) -> None:
-        self._walk, self._island = walk, island_of_rank
+    def __init__(self, walk: Walk, pairing: Pairing, island_of_rank: Sequence[int]) -> None:
+        self._walk, self._pairing, self._island = walk, pairing, island_of_rank
         self._phase_of: dict[Action, int] = {}
 
     def concerns(self, need: Need) -> bool:
@@ -82,14 +108,18 @@ class _Clock:
         return need.reason in (Reason.CONFLICT, Reason.PACKET)
 
     def is_local(self, need: Need) -> bool:
-        owner = self._island[need.subject[0]]
+        owner = self._owner(need)
         return all(self._island[action.rank] == owner for action in (*need.earlier, need.later))
+
+    def _owner(self, need: Need) -> int:
+        subject = need.subject
+        return self._island[subject.owner if isinstance(subject, Counter) else subject[0] >> 2]
 
     def _within_island(self, counter: Counter) -> bool:
         return counter.kind == "barrier" or self._island[counter.owner] == self._island[counter.sender]
 
     def _lag(self, action: Action, need: Need, stores: bool) -> int:
-        return 0 if self._island[action.rank] == self._island[need.subject[0]] else 1 if stores else -1
+        return 0 if self._island[action.rank] == self._owner(need) else 1 if stores else -1
 
     def run(self, needs: list[Need], exempt: set[Need]) -> Iterator[tuple[Turn, int]]:
         needs_of = defaultdict(list)
@@ -97,15 +127,16 @@ class _Clock:
             needs_of[need.later].append(need)
         of_block = [0] * len(self._walk.plan.blocks)
         of_post: dict[Counter, list[int]] = defaultdict(lambda: [0])
+        latest_tickets = {key: iter(tickets) for key, tickets in self._pairing.latest_tickets.items()}
         for step in self._walk.steps:
             actions = [*step.actions, *([step.marker] if step.marker else [])]
             bounds = [of_block[step.block], self._least_for_operands(step)]
             bounds += (self._least_for(need, need in exempt) for action in actions for need in needs_of[action])
-            bounds += (
-                of_post[counter][max(0, count - self._walk.plan.initial_count(counter))]
-                for counter, count in step.takes
-                if self._within_island(counter)
-            )
+            for counter, ticket in step.takes:
+                if (counter, step.block) in latest_tickets:
+                    ticket = next(latest_tickets[counter, step.block])
+                if self._within_island(counter):
+                    bounds.append(of_post[counter][max(0, ticket - self._walk.plan.initial_count(counter))])
             phase = of_block[step.block] = max(bounds)
             self._phase_of |= dict.fromkeys(actions, phase)
             for counter in step.posts:

@@ -106,8 +106,9 @@ class CpuExecutor:
             with np.errstate(all="ignore"):
                 stuck = self._scheduler.run(tasks)
             if stuck:
+                waits = describe_waits(self._plan, [(each.op, each.awaited) for each in stuck])
                 raise DeadlockError(
-                    f"{self._plan.origin}: deadlock: {describe_waits(self._plan, stuck)}. No thread block can move. "
+                    f"{self._plan.origin}: deadlock: {waits}. No thread block can move. "
                     "Make sure that each wait has a signal or packet that is sent first."
                 )
 

@@ -10,14 +10,13 @@ from orch.kernels.geometry import (
     THREADS_PER_MULTIPROCESSOR,
     Slicing,
     longest_granule,
-    require_splittable,
     resident_threads,
     slice_layout,
     too_many_blocks,
 )
 from orch.kernels.render import KERNEL_NAME, Kernel, Variant, render
 from orch.kernels.workspace import WorkspaceMap, number_counters
-from orch.plans.layout import UNIT, Layout
+from orch.plans.layout import UNIT, Layout, require_splittable
 from orch.plans.lowering.program import Phase, Program
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import load_module

@@ -1,0 +1,89 @@
+"""Vector clocks: for each chain of actions, the latest time that is known to be over.
+
+A clock is immutable. Most steps learn little, so a clock is an array that it shares with many others, and a few
+entries of its own. Only joining two different arrays costs time in proportion to the plan.
+"""
+
+from itertools import count
+from weakref import WeakValueDictionary
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from orch.plans.checker.limits import MAX_CLOCK_BYTES, OverBudgetError
+
+_MOST_OWN_ENTRIES = 12
+_SAMPLED_ONE_IN = 17  # arrays, to estimate how many are alive
+_NO_ENTRIES: dict[int, int] = {}
+
+
+class Clock(Struct, frozen=True, eq=False, gc=False):
+    shared: NDArray[np.int32]
+    own: dict[int, int]
+    started: int  # a bit for each rank that is known to have started its launch
+    chain: int = 0  # one more entry, which a block advances at every step
+    time: int = 0
+
+    def time_on(self, chain: int) -> int:
+        return max(self.shared.item(chain), self.own.get(chain, 0), self.time if chain == self.chain else 0)
+
+    def reaches(self, chain: int, time: int) -> bool:
+        if chain == self.chain and self.time >= time:
+            return True
+        return self.own.get(chain, 0) >= time or self.shared.item(chain) >= time
+
+    def at(self, chain: int, time: int) -> "Clock":
+        """`chain` must be this clock's own, if it has one."""
+        return Clock(self.shared, self.own, self.started, chain, time)
+
+
+class Clocks:
+    """Makes and joins the clocks of one walk."""
+
+    def __init__(self, chains: int) -> None:
+        self.zeros: NDArray[np.int32] = np.zeros(chains, np.int32)
+        self.nothing = Clock(self.zeros, _NO_ENTRIES, 0)
+        self._arrays_made = count(1)
+        self._sample_alive: WeakValueDictionary[int, NDArray[np.int32]] = WeakValueDictionary()
+
+    def at_start(self, rank: int) -> Clock:
+        return Clock(self.zeros, _NO_ENTRIES, 1 << rank)
+
+    def with_entry(self, clock: Clock, chain: int, time: int) -> Clock:
+        """`time` must be the latest on its chain."""
+        return Clock(clock.shared, {**clock.own, chain: time}, clock.started, clock.chain, clock.time)
+
+    def join(self, mine: Clock, *others: Clock) -> Clock:
+        """The result advances on the same chain as `mine`."""
+        own, shared, started, zeros, is_fresh = mine.own.copy(), mine.shared, mine.started, self.zeros, False
+        previous = shared
+        for theirs in others:
+            started |= theirs.started
+            if theirs.own is not mine.own:
+                for chain, time in theirs.own.items():
+                    if chain not in own or own[chain] < time:
+                        own[chain] = time
+            if own.get(theirs.chain, 0) < theirs.time:
+                own[theirs.chain] = theirs.time
+            if theirs.shared is not previous and theirs.shared is not zeros:
+                previous = theirs.shared
+                if shared is zeros:
+                    shared = previous
+                else:
+                    shared, is_fresh = np.maximum(shared, previous, out=shared if is_fresh else None), True
+        if is_fresh or len(own) > _MOST_OWN_ENTRIES:
+            shared = shared if is_fresh else shared.copy()
+            entries = shared.data
+            for chain, time in own.items():
+                if entries[chain] < time:
+                    entries[chain] = time
+            own = _NO_ENTRIES
+            if next(self._arrays_made) % _SAMPLED_ONE_IN == 0:
+                self._watch(shared)
+        return Clock(shared, own, started, mine.chain, mine.time)
+
+    def _watch(self, array: NDArray[np.int32]) -> None:
+        self._sample_alive[id(array)] = array
+        if len(self._sample_alive) * _SAMPLED_ONE_IN * array.nbytes > MAX_CLOCK_BYTES:
+            raise OverBudgetError(f"ordering its steps takes over {MAX_CLOCK_BYTES >> 20:,} MiB")

@@ -1,0 +1,119 @@
+"""Checks every schedule of a plan at one size."""
+
+from collections import defaultdict
+from functools import partial
+from random import Random
+from typing import NamedTuple
+
+from orch.plans.checker.deadlocks import report_deadlocks, report_drift
+from orch.plans.checker.findings import ERROR_KINDS, Findings
+from orch.plans.checker.hazards import (
+    describe_accesses,
+    lacking_orders,
+    report_launch_edges,
+    report_needs,
+    report_weak_orders,
+)
+from orch.plans.checker.memory import Memory, Need, Reason
+from orch.plans.checker.ordering import Ordering, Rules
+from orch.plans.checker.pairing import AS_WALKED, Pairing
+from orch.plans.checker.results import report_wrong_results
+from orch.plans.checker.safeguards import Safeguards
+from orch.plans.checker.sharing import Sharing
+from orch.plans.checker.walk import Cut, Walk
+from orch.plans.ir import Barrier, Plan
+from orch.plans.layout import share_span
+from orch.plans.wait_messages import describe_wait
+
+_MOST_OTHER_SCHEDULES = 64
+_COST_OF_OTHER_SCHEDULES = 100_000
+
+
+class Outcome(NamedTuple):
+    safeguards: Safeguards
+    cost: int
+
+
+def examine_launch(plan: Plan, chunk_bytes: int, findings: Findings, rules: Rules, cut: Cut = share_span) -> Outcome:
+    """An error is reported only if one real schedule shows it, and `ok` only if it holds for them all."""
+    walk = Walk(plan, chunk_bytes, cut=cut)
+    memory = Memory(walk)
+    if walk.stuck:
+        _report_schedule(walk, memory, findings)
+        return Outcome(Safeguards(), walk.cost)
+    pairing = Sharing(walk, rules).pairing
+    lacking = lacking_orders(walk, memory, pairing, rules)
+    races = Ordering(walk, AS_WALKED).unmet(lacking.conflicts) if pairing.is_open else lacking.conflicts
+    report_needs(walk, "race", races, findings)
+    report_launch_edges(walk, lacking, findings)
+    report_drift(walk, findings)
+    report_wrong_results(walk, memory, findings)
+    cost, doubts = walk.cost, Findings()
+    if not findings.has(*ERROR_KINDS):
+        _note_doubts(walk, pairing, lacking.conflicts, cut, doubts)
+    if doubts.has("unknown"):
+        for seed in range(min(_MOST_OTHER_SCHEDULES, _COST_OF_OTHER_SCHEDULES // walk.cost + 1)):
+            other = Walk(plan, chunk_bytes, cut=cut, random=Random(seed))
+            _report_schedule(other, Memory(other), findings)
+            cost += other.cost
+            if findings.has(*ERROR_KINDS):
+                break
+        else:
+            findings.absorb(doubts)
+    if lacking.conflicts or doubts.has("unknown"):
+        return Outcome(Safeguards(), cost)
+    return Outcome(report_weak_orders(walk, memory, pairing, rules, lacking, findings), cost)
+
+
+def _report_schedule(walk: Walk, memory: Memory, findings: Findings) -> None:
+    report_deadlocks(walk, findings)
+    conflicts = (need for need in memory.needs if need.reason is Reason.CONFLICT)
+    report_needs(walk, "race", Ordering(walk, AS_WALKED).unmet(conflicts), findings)
+    if not walk.stuck:
+        report_wrong_results(walk, memory, findings)
+
+
+def _note_doubts(walk: Walk, pairing: Pairing, conflicts: list[Need], cut: Cut, doubts: Findings) -> None:
+    """What the walk's own schedule got right, and another might not."""
+    for need in conflicts:
+        assert need.later.op
+        doubts.add("unknown", "order", need.later.op.site, partial(_order_in_doubt, walk, pairing, need))
+    if pairing.takes:
+        unlucky = Walk(walk.plan, walk.chunk_bytes, cut=cut, with_data=False, latest_tickets=pairing.latest_tickets)
+        for stuck in (stuck for stuck in unlucky.stuck if stuck.waiting.awaited in pairing.takes):
+            wait = describe_wait(walk.plan, stuck.waiting.op, stuck.waiting.awaited)
+            doubts.add("unknown", "turn", stuck.waiting.op.site, partial(_turn_in_doubt, wait))
+    members = defaultdict(set)
+    for step in walk.steps:
+        if type(op := step.op) is Barrier:
+            members[op.counter].add(step.block)
+            if len(members[op.counter]) > op.blocks:
+                doubts.add("unknown", "barrier", op.site, partial(_changing_members, op))
+
+
+def _order_in_doubt(walk: Walk, pairing: Pairing, need: Need) -> str:
+    subject, accesses = describe_accesses(walk, need)
+    ranks = {need.first.rank, need.later.rank}
+    shared = sorted({*pairing.posts, *pairing.takes}, key=lambda each: (not {each.owner, each.sender} <= ranks, each))
+    cause, advice = "which of two identical packets is read", "Store each packet once, or order the two stores."
+    if shared:
+        cause = f"who answers whom where several blocks use {shared[0].describe()}"
+        advice = "Give each block its own channel or semaphore, in a fixed order."
+    return (
+        f"The order of these two accesses to {subject} depends on {cause}:\n{accesses}\n"
+        f"No schedule that the checker tried went wrong, but it cannot follow them all. {advice}"
+    )
+
+
+def _turn_in_doubt(wait: str) -> str:
+    return (
+        f"{wait}, and so do other blocks, in no fixed order. No schedule that the checker tried hung, but it cannot "
+        "tell that every block gets its turn. Give each block its own channel or semaphore, in a fixed order."
+    )
+
+
+def _changing_members(op: Barrier) -> str:
+    return (
+        f"{op.describe()}: more than {op.blocks} blocks use barrier {op.number}, so who meets whom depends on "
+        "timing, and the checker cannot follow it. Give each group of blocks its own barrier_id."
+    )
