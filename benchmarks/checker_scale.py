@@ -23,8 +23,9 @@ GROWING = {
 
 
 def measure(build, count: int, repeats: int) -> tuple[int, str, float, int]:
-    plan, seconds = build(count), []
+    seconds = []
     for _ in range(repeats):
+        plan = build(count)  # anew, since a plan remembers facts about itself
         gc.collect()
         started = time.perf_counter()
         verdict = orch.check(plan).verdict
@@ -42,9 +43,8 @@ def main() -> None:
         figures = "; ".join(
             f"{ops:,} ops: {verdict} in {seconds:.2f} s, {mib} MiB" for ops, verdict, seconds, mib in rows
         )
-        print(
-            f"{name}: {figures}. {rows[1][0] / rows[0][0]:.1f} times the ops take {rows[1][2] / rows[0][2]:.1f} times as long"
-        )
+        more_ops, more_time = (rows[1][column] / rows[0][column] for column in (0, 2))
+        print(f"{name}: {figures}. {more_ops:.1f} times the ops take {more_time:.1f} times as long")
 
 
 if __name__ == "__main__":

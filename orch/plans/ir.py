@@ -224,9 +224,15 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
         return tuple(op for block in self.blocks for op in block.ops if isinstance(op, Pipeline))
 
     @cached_property
+    def operands(self) -> frozenset[tuple[Operand, int]]:
+        """Each with its length in chunks."""
+        return frozenset([(each, move.chunks) for op in self.transfers for move in op.moves for each in move.operands])
+
+    @cached_property
     def packet_shares(self) -> frozenset[tuple[int, Share]]:
         """The length in chunks and the share of each move of packets."""
-        return frozenset((move.chunks, op.share) for op in self.transfers for move in op.moves if move.has_packets)
+        packed = (op for op in self.transfers if op.name.endswith("pkt"))
+        return frozenset((move.chunks, op.share) for op in packed for move in op.moves)
 
     @cached_property
     def stores_to_input(self) -> bool:

@@ -8,6 +8,8 @@ from orch.plans.ir import Buffer, Plan, Transfer
 
 def range_faults(plan: Plan) -> Iterator[tuple[Transfer, str]]:
     """Each op that is out of range, with a message about its first such operand."""
+    if all(chunk + chunks <= plan.specs[rank].chunks(buffer) for (rank, buffer, chunk), chunks in plan.operands):
+        return
     for op in plan.transfers:
         for operand, chunks in ((operand, move.chunks) for move in op.moves for operand in move.operands):
             length = plan.specs[operand.rank].chunks(operand.buffer)

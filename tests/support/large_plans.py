@@ -1,4 +1,4 @@
-"""Sound plans of any size, built straight in the IR: the largest would not fit the limits on a file."""
+"""Sound plans of any size. They are built straight in the IR, which is quicker than writing and reading them."""
 
 from msgspec.structs import replace
 

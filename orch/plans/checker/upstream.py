@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from orch.plans.checker.findings import Findings
 from orch.plans.ir import (
+    USER_BUFFERS,
     Barrier,
     Block,
     Buffer,
+    Counter,
     Flush,
     Pipeline,
     Plan,
@@ -20,7 +22,7 @@ from orch.plans.ir import (
     simple_ops,
 )
 from orch.plans.layout import UNIT, chunk_bytes_at, message_chunks, round_up, rounds
-from orch.plans.op_catalog import FORMS, form_of
+from orch.plans.op_catalog import FORMS
 from orch.sizes import format_size
 
 _OPS_PER_BLOCK = 64
@@ -77,29 +79,34 @@ def _block_counts(plan: Plan, block: Block) -> Iterator[Excess]:
         return
     ops = list(simple_ops(block.ops))
     start = block.ops[0].site
-    yield start, "ops in a thread block", len(ops) + sum(isinstance(op, Pipeline) for op in block.ops), _OPS_PER_BLOCK
-    tables: dict[str, set[object]] = defaultdict(set)
-    for op in (op for op in ops if op.name != "nop"):
-        if isinstance(op, Barrier):
-            yield op.site, "barrier ids", op.number + 1, _BARRIER_IDS
-        ends = op.ports if isinstance(op, Transfer) else op.counters if isinstance(op, Post | Take | Flush) else ()
-        if op.name.startswith("sem_"):
+    yield start, "ops in a thread block", len(ops) + sum(type(op) is Pipeline for op in block.ops), _OPS_PER_BLOCK
+    channels: set[Counter] = set()
+    remote: dict[bool, set[tuple[int, Buffer]]] = {False: set(), True: set()}  # by whether a port reaches them
+    for op in ops:
+        if type(op) is Transfer:
+            ends = op.ports
+            if FORMS[op.name].channel_types != ("switch",):
+                if (longest := _longest_list(plan, op)) > _OPERANDS_PER_SIDE[plan.dialect]:
+                    yield op.site, "sources or destinations in one op", longest, _OPERANDS_PER_SIDE[plan.dialect]
+                remote[bool(ends)].update([operand[:2] for move in op.moves for operand in move.operands])
+        elif type(op) is Post or type(op) is Take or type(op) is Flush:
+            ends = op.counters
+        else:
+            if type(op) is Barrier:
+                yield op.site, "barrier ids", op.number + 1, _BARRIER_IDS
+            continue
+        if ends and ends[0].kind == "semaphore":
             yield op.site, "semaphores in one op", len(ends), _SEMAPHORES_PER_OP
-        elif ends:
-            yield op.site, "channels in one op", len(ends), _CHANNELS_PER_OP
-            # A link has one entry, whichever end an op names.
-            tables[f"{ends[0].kind} channels"] |= {(end.owner + end.sender, end.number) for end in ends}
-        if isinstance(op, Transfer) and FORMS[op.name].channel_types != ("switch",):
-            yield (
-                op.site,
-                "sources or destinations in one op",
-                _longest_list(plan, op),
-                _OPERANDS_PER_SIDE[plan.dialect],
-            )
-            remote = {operand[:2] for move in op.moves for operand in move.operands if operand.rank != block.rank}
-            tables[f"remote buffers over {'ports' if op.ports else 'memory'}"] |= remote
-    for what, entries in tables.items():
-        yield start, f"{what} in a thread block", len(entries), _TABLE_ENTRIES
+        else:
+            channels.update(ends)
+            if len(ends) > _CHANNELS_PER_OP:
+                yield op.site, "channels in one op", len(ends), _CHANNELS_PER_OP
+    for kind, over in (("memory", "memory"), ("port", "ports")):
+        # A link has one entry, whichever end an op names.
+        links = {(end.owner + end.sender, end.number) for end in channels if end.kind == kind}
+        yield start, f"{kind} channels in a thread block", len(links), _TABLE_ENTRIES
+        buffers = sum(rank != block.rank for rank, _ in remote[kind == "port"])
+        yield start, f"remote buffers over {over} in a thread block", buffers, _TABLE_ENTRIES
 
 
 def _longest_list(plan: Plan, op: Transfer) -> int:
@@ -111,13 +118,13 @@ def _longest_list(plan: Plan, op: Transfer) -> int:
 
 def _differences(plan: Plan, size: int | None) -> Iterator[tuple[Site | int, str]]:
     half_chunks: dict[tuple[int, Buffer], set[tuple[int, int]]] = defaultdict(set)
-    for op in (op for block in plan.blocks for op in simple_ops(block.ops) if op.name != "nop"):
+    for op in [op for block in plan.blocks for op in simple_ops(block.ops) if type(op) in (Transfer, Flush)]:
         if difference := _op_difference(plan, op):
             yield op.site, difference
-    for move in (move for op in plan.transfers for move in op.moves):
-        for rank, buffer, chunk in move.operands:
+    for (rank, buffer, chunk), chunks in plan.operands:
+        if buffer not in USER_BUFFERS:
             scale = 2 if buffer is Buffer.PACKETS else 1
-            half_chunks[rank, buffer].add((chunk * scale, (chunk + move.chunks) * scale))
+            half_chunks[rank, buffer].add((chunk * scale, (chunk + chunks) * scale))
     for rank, spec in enumerate(plan.specs):
         plain, packets = half_chunks[rank, Buffer.SCRATCH], half_chunks[rank, Buffer.PACKETS]
         if _overlap(plain, packets):
@@ -155,7 +162,7 @@ def _op_difference(plan: Plan, op: SimpleOp) -> str:
         return f"MSCCL++ ignores 'reduce_op' and sums, where orch takes the {op.reduction}."
     if op.name == "get" and any(move.sources[0].chunk != move.destinations[0].chunk for move in op.moves):
         return "MSCCL++ swaps the two indices of a get. Make them equal, or use put."
-    if form_of(op.name, False).paired and len({move.sources[0].buffer for move in op.moves}) > 1 and op.name != "get":
+    if len(op.moves) > 1 and len({move.sources[0].buffer for move in op.moves}) > 1 and op.name != "get":
         return "MSCCL++ reads every source of this op from the first one's buffer. Use one op for each buffer."
     operands = (operand for move in op.moves for operand in move.operands)
     if plan.double_scratch and any(rank != op.site.rank and buffer is Buffer.SCRATCH for rank, buffer, _ in operands):

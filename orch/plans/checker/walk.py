@@ -31,6 +31,7 @@ from orch.plans.ir import (
     Transfer,
 )
 from orch.plans.layout import Window, rounds, share_span, unrolled, windowed
+from orch.plans.op_catalog import PACKET_OPS
 from orch.plans.scheduling import Blocked, Scheduler, Task
 
 # A space is one buffer of one rank, as a number: 4 * rank + the buffer's position here.
@@ -214,11 +215,9 @@ class Walk:
 
     def _transfer(self, block: int, op: Transfer, window: Window) -> Task:
         actions: list[Action] = []
-        has_packets = False
-        for position, move in enumerate(op.moves):
-            has_packets = move.has_packets
-            if self._with_data or has_packets:
-                actions += self._actions(block, op, move, op.ports[position] if op.ports else None, window, has_packets)
+        has_packets = op.name in PACKET_OPS
+        for position, move in enumerate(op.moves if self._with_data or has_packets else ()):
+            actions += self._actions(block, op, move, op.ports[position] if op.ports else None, window, has_packets)
         if has_packets and op.waits_for_packets:
             for action in actions:
                 action.packet_writers = writers = []
