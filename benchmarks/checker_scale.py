@@ -17,6 +17,7 @@ GROWING = {
     "many blocks read, meet, and store one value": (large_plans.blocks_reading_then_storing, 1_000, 10_000),
     "a semaphore joins many blocks": (large_plans.wide_join, 2_000, 20_000),
     "blocks hand on in a chain": (large_plans.relay, 1_000, 10_000),
+    "many blocks share a port": (large_plans.blocks_sharing_a_port, 1_000, 10_000),
     "ring allreduce": (large_plans.ring_allreduce, 81, 256),
     "recursive-doubling allgather": (large_plans.doubling_allgather, 128, 1024),
 }

@@ -11,6 +11,7 @@ import orch
 from orch.plans.collectives import COLLECTIVES
 from tests.support.oracle import assert_right, expected_outputs, random_inputs
 from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES
+from tests.support.subtle_plans import SOUND_FROM_64
 
 pytestmark = pytest.mark.gpu
 
@@ -72,6 +73,7 @@ def wrong_arguments(comm, cupy):
         (lambda: comm.allgather(good, good), "Give a `recv` of 16 elements"),
         (lambda: comm.execute(orch.new_plan("allreduce", 3), good), "the group has 2"),
         (lambda: comm.execute(DEADLOCK, good, cupy.ones(16, cupy.float32)), "deadlock"),
+        (lambda: comm.execute(SOUND_FROM_64, good, cupy.empty_like(good)), "not sound at 32"),
         (lambda: comm.execute(FAMILIES[("min", "max")[comm.rank]], good), "Every rank must make the same call"),
     ]:
         with pytest.raises(orch.OrchError, match=expected):
@@ -140,6 +142,16 @@ def test_execute_takes_cupy_arrays_and_leaves_them_unchanged(family):
         arrays = [cupy.asarray(array) for array in inputs]
         assert_right(plan, inputs, [output.get() for output in orch.execute(plan, arrays)])
         np.testing.assert_array_equal([array.get() for array in arrays], inputs)
+
+
+def test_execute_refuses_a_split_whose_slices_the_plan_is_not_sound_for():
+    import cupy
+
+    inputs = random_inputs(SOUND_FROM_64, 64, "float32")
+    arrays = [cupy.asarray(array) for array in inputs]
+    with pytest.raises(orch.OrchError, match="not sound at 256 with a split of 8"):
+        orch.execute(SOUND_FROM_64, arrays, split=8)
+    assert_right(SOUND_FROM_64, inputs, [output.get() for output in orch.execute(SOUND_FROM_64, arrays, split=4)])
 
 
 def test_execute_works_inside_a_pytorch_graph():

@@ -46,6 +46,12 @@ def relay(count):
     return _beside_a_sendrecv(["copy i[0] -> s[0]; nop; sem_release 0", *blocks], 1, count + 1)
 
 
+def blocks_sharing_a_port(count):
+    senders = [f"pwsf i[0] -> r1.s[{k}] #1" for k in range(count)]
+    receiver = "wait port r0 #1; " * count + f"nop; copy s[0:{count}] -> s[{count}:{2 * count}]"
+    return _plan("sendrecv", RankSpec(1, 1, 2 * count), [[SEND, *senders], [SEND, receiver]], False)
+
+
 def ring_allreduce(ranks):
     """Each rank pulls from the one before it, sums once round the ring, and copies once more."""
 

@@ -139,7 +139,10 @@ class Stream:
 
     def pipelined(self):
         pick = self.random.choice
+        style = pick(["plain", "signals", "semaphore", "fixed waits", "one signal", "twice"])
         port, unit = pick([True, False, False]), pick([16, 16, 32])
+        if style == "twice":
+            self.chunks, unit = 2, 48 - unit
         kind = "port " * port
 
         def pipeline(*ops):
@@ -147,10 +150,7 @@ class Stream:
             return [f"pipeline {48 - unit if odd < 0.06 else unit} {1 if odd > 0.88 else self.chunks}", *ops]
 
         send, wait = [self.send(port), f"signal {kind}r{{peer}}"], f"wait {kind}r{{peer}}"
-        credits, style = (
-            pick([1, 2, 3, 4]),
-            pick(["plain", "signals", "semaphore", "fixed waits", "one signal", "twice"]),
-        )
+        credits = pick([1, 2, 3, 4])
         self.sending, self.receiving = [[pipeline(*send)]], [[pipeline(wait, self.finish())]]
         if style == "signals":
             self.sending = [[pipeline("wait r{peer} #1", *send), *["wait r{peer} #1"] * credits]]
@@ -168,7 +168,7 @@ class Stream:
             self.bounds = pick([None, (size, size), (size, size), (size + 1, size + 1)])
         elif style == "one signal":
             self.sending, self.receiving = [[pipeline(send[0]), send[1]]], [[wait, pipeline(self.finish())]]
-        elif style == "twice" and self.chunks == 2:  # right only if the first pipeline stops at the end of chunk 0
+        elif style == "twice":  # right only if the first pipeline stops at the end of chunk 0
             other = "re o[1] + s[1] -> o[1]" if self.collective == "allreduce" else "copy s[1] -> o[1]"
             first = "re o[0:2] + s[0:2] -> o[0:2]" if self.collective == "allreduce" else "copy s[0:2] -> o[0:2]"
             self.sending = [send]
@@ -178,6 +178,18 @@ class Stream:
         if style != "signals":
             self.greet(self.sending[-1:])
         self.bounds = self.bounds or pick([None, None, None, (1, pick([1, 2, 3, 4])), (pick([2, 3, 4]), None)])
+
+    def crowd(self):
+        """Blocks that share two semaphores and a little scratch in any way, ahead of a plain send."""
+        random, blocks = self.random, [[] for _ in range(3)]
+        self.semaphores[:2] = random.choice([(0, 0), (0, 0), (0, 0), (1, 0)])
+        ops = [self.move("copy", ("i", 0), ("s", 2), part) for part in self.halves()]
+        for _ in range(random.randint(2, 4)):
+            ops += [f"sem_release {(number := random.randrange(2))}", f"sem_acquire {number}"]
+        for op in ops:
+            random.choice(blocks).append(op)
+        random.choice(blocks).extend([self.send(False, source=("s", 2)), "signal r{peer}"])
+        self.sending, self.receiving = [block for block in blocks if block], [["wait r{peer}", self.finish()]]
 
     def stays_at_home(self):
         self.receiving = [[self.move("copy", ("i", 0), ("s", 0)), self.finish()]]
@@ -198,6 +210,7 @@ PROTOCOLS = {
     Stream.packets: 2,
     Stream.announced_by_a_packet: 1,
     Stream.pipelined: 8,
+    Stream.crowd: 2,
     Stream.stays_at_home: 0.4,
 }
 

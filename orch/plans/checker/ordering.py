@@ -53,6 +53,14 @@ class _Queue(NamedTuple):
     done: list[Clock]
 
 
+def _requests_known(queues: Mapping[int, _Queue], blocks: Iterable[int], issuer: Clock) -> Iterator[Clock]:
+    """For each of these blocks, the end of the last request that the issuer knows of."""
+    for block in blocks:
+        issued, done = queues[block]
+        if count := bisect_right(issued, issuer.time_on(block + 1)):
+            yield done[count - 1]
+
+
 class Ordering:
     def __init__(self, walk: Walk, pairing: Pairing = AS_WALKED, rules: Rules | None = None) -> None:
         self._walk, self._pairing, self._rules = walk, pairing, rules or Rules()
@@ -127,6 +135,7 @@ class Ordering:
         walk, implicit = self._walk, self._rules.implicit_barriers
         self._clocks = clocks = Clocks(walk.chains)
         self._queues: dict[Counter, dict[int, _Queue]] = defaultdict(dict)
+        self._after_array: dict[Counter, tuple[object, Clock]] = {}
         self._sent: dict[Counter, list[Clock]] = defaultdict(list)  # for each count, what all posts up to it knew
         self._sent_by: dict[tuple[Counter, int], list[Clock]] = defaultdict(list)
         self._latest: dict[Counter, Clock] = {}
@@ -162,7 +171,11 @@ class Ordering:
         return not islands or islands[rank] == islands[other]
 
     def _thread(self, block: _Block, thread: int) -> Clock:
-        return self._clocks.join(block.shared, *block.by_thread[thread]) if thread in block.by_thread else block.shared
+        if thread not in block.by_thread:
+            return block.shared
+        known = self._clocks.join(block.shared, *block.by_thread[thread])
+        block.by_thread[thread] = [known]
+        return known
 
     def _teach(self, block: _Block, lessons: dict[int, Clock]) -> None:
         """`lessons` are by thread."""
@@ -188,7 +201,7 @@ class Ordering:
                 else:
                     learnt.append(Clock(clocks.zeros, {writer.packet_chain: writer.time for writer in told}, 0))
             if threads and action.port:
-                known = clocks.join(known, *block.by_thread.get(threads[action.port], ()))
+                known = clocks.join(known, self._thread(block, threads[action.port]))
                 known = self._after_queue(action.port, step, known)
                 done.setdefault((action.port, action.port_chain), []).append(known)
             yield action, known
@@ -219,12 +232,22 @@ class Ordering:
 
     def _after_queue(self, port: Counter, step: Turn, issuer: Clock) -> Clock:
         """A request follows its block's earlier ones, and only those of other blocks that it knows were issued."""
-        known, queues = issuer, self._queues[port]
-        self._compare(len(queues))
-        for block, (issued, done) in queues.items():
-            if count := len(issued) if block == step.block else bisect_right(issued, issuer.time_on(block + 1)):
-                known = self._clocks.join(known, done[count - 1])
-        return known
+        queues, known = self._queues[port], [issuer]
+        blocks: Iterable[int] = queues
+        if len(queues) > _FEW:  # the issuer's array mostly stays the same, and its own entries are few
+            array, after_array = self._after_array.get(port, (self._clocks.zeros, self._clocks.nothing))
+            if issuer.shared is not self._clocks.zeros:
+                if issuer.shared is not array:
+                    self._compare(len(queues))
+                    done = _requests_known(queues, queues, Clock(issuer.shared, {}, 0))
+                    after_array = self._clocks.join(self._clocks.nothing, *done)
+                    self._after_array[port] = issuer.shared, after_array
+                known.append(after_array)
+            blocks = [chain - 1 for chain in (issuer.chain, *issuer.own) if chain - 1 in queues]
+        known += _requests_known(queues, blocks, issuer)
+        if step.block in queues:
+            known.append(queues[step.block].done[-1])
+        return self._clocks.join(*known) if len(known) > 1 else issuer
 
     def _post(self, step: Turn, block: _Block) -> None:
         op, rules, clocks = step.op, self._rules, self._clocks

@@ -66,12 +66,12 @@ def _require_sound(plan: Plan, flat: Plan, chunk_bytes: int) -> None:
     examine_launch(flat, chunk_bytes, findings, Rules())
     if findings.verdict != "ok":
         cause = next(each for each in findings.listed() if each.severity == "error" or each.kind == "unknown")
-        how, advice = "it must be sound with no share empty, and it is not", ""
+        how, advice = "it must be sound with no share empty, and it is not", ". At such a size"
         if plan.pipelines:
             how = "its pipelines run as a single round, and it is not sound that way"
-            advice = ", or give its pipelines the same number of rounds"
+            advice = ", or give its pipelines the same rounds, and wait inside them for what they signal. In one round"
         raise UnsupportedError(
-            f"{plan.origin} cannot span islands: there {how}. Run it on one node{advice}. {cause.message}"
+            f"{plan.origin} cannot span islands: there {how}. Run it on one node{advice}: {cause.message}"
         )
 
 
