@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from orch.orchestrator.api import tune as tune
     from orch.orchestrator.api import wait as wait
     from orch.plans.algorithms import new_plan as new_plan
+    from orch.plans.builder.authoring import Builder as Builder
     from orch.plans.checker.verdict import check as check
     from orch.plans.formats.loader import load as load
     from orch.plans.ir import Plan as Plan
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from orch.tuning.results import Tuning as Tuning
 
 _MODULES = {
+    "Builder": "plans.builder.authoring",
     "Communicator": "library.communicator",
     "Event": "tracing.events",
     "Finding": "records",

@@ -28,6 +28,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     message: str
     ranks: tuple[int, ...]
     size_bytes: int | None = None  # a size that shows it, if not every size does
+    source: str | None = None  # FILE:LINE, in a plan written in Python or XML
 
 
 class Report(Struct, frozen=True):

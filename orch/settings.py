@@ -42,7 +42,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     """What a run was asked to do. `rerun` repeats it."""
 
     sizes: tuple[int, ...] = ()  # none: a short sweep that suits the plan and the back end
-    dtype: Annotated[str, _shared("float16, bfloat16, float32, int32 or uint32.", "TYPE", compared=False)] = "float16"
+    dtype: Annotated[
+        str,
+        _shared(
+            "float16, bfloat16, float32, int32 or uint32. If nothing is reduced, also int64, uint8, fp8 and more.",
+            "TYPE",
+            compared=False,
+        ),
+    ] = "float16"
+    op: Annotated[
+        str | None, Option("The reduction: sum, avg, min or max.", "NAME", choices=("sum", "avg", "min", "max"))
+    ] = None
     iters: Annotated[int | None, _shared("Timed launches a size. Default: by its time.", "N", within=(1, 10**6))] = None
     warmup: Annotated[int | None, _shared("Launches before the timing.", "N", within=(0, 10**6))] = None
     backend: Annotated[str, _shared("auto, cuda or cpu.", "NAME", choices=("auto", "cuda", "cpu"), compared=False)] = (

@@ -15,7 +15,7 @@ from orch.agents.stamp_reading import TRACED_LAUNCHES, Stamps
 from orch.dtypes import DATA_TYPES, DataType
 from orch.errors import OutOfMemoryError
 from orch.gc_pause import collector_paused
-from orch.plans.collectives import collective_of
+from orch.plans.collectives import collective_of, receivers_of
 from orch.plans.ir import Buffer
 from orch.plans.layout import Layout
 from orch.plans.lowering.program import Program
@@ -72,10 +72,10 @@ class CpuBench:
     def __init__(self, program: Program, layout: Layout, dtype: DataType, packet: str, transport: Transport) -> None:
         self.program, self.plan, self.layout = program, program.plan, layout
         self.chunk_bytes = layout.chunk_bytes
-        self.pattern = Pattern.of(self.plan, dtype)
+        self.pattern = Pattern.of(program, dtype)
         self._collective = collective_of(self.plan)
         self._ranks = program.topology.ranks_of(transport.index)
-        self._input_elements = layout.buffer_bytes(Buffer.INPUT) // dtype.size
+        self._input_elements = layout.buffer_bytes(Buffer.INPUT) // self.pattern.dtype.size
         # Flags take up to as much as their packets, and every rank's input is kept to compare with.
         chunks = buffer_chunks(program, transport.index)
         needed = (
@@ -115,12 +115,12 @@ class CpuBench:
 
     def mismatches(self, seed: int, shift: int) -> list[Mismatch]:
         found = []
-        for rank in self._ranks:
+        for rank in (rank for rank in self._ranks if rank in receivers_of(self.plan)):
             output = self.executor.user_buffer(rank, Buffer.OUTPUT)
             bits = f"u{output.itemsize}"
             wrong = np.empty(output.shape, bool)
             for part in range(len(output)):
-                senders, input_part = self._collective.contributors(self.plan.ranks, rank, part, shift)
+                senders, input_part = self._collective.contributors(self.plan, rank, part, shift)
                 expected = self._reduced if self._collective.reduces else self._inputs[senders[0]]
                 wrong[part] = output[part].view(bits) != expected[input_part].view(bits)
             if wrong.any():

@@ -125,10 +125,11 @@ def _describe(bench: Bench, mismatch: Mismatch, seed: int, shift: int) -> str:
     pattern = bench.pattern
     part_elements = bench.layout.part_bytes // pattern.dtype.size
     part, within = divmod(mismatch.element, part_elements)
-    ranks, input_part = collective_of(bench.plan).contributors(bench.plan.ranks, mismatch.rank, part, shift)
+    ranks, input_part = collective_of(bench.plan).contributors(bench.plan, mismatch.rank, part, shift)
     expected = float(pattern.reduced(pattern.inputs(seed, ranks, input_part * part_elements + within, 1))[0])
+    offset = mismatch.element * pattern.dtype.size
     return (
-        f"the first wrong element is on rank {mismatch.rank}, output element {mismatch.element} "
-        f"(byte offset {mismatch.element * pattern.dtype.size}): "
+        f"the first wrong element is on rank {mismatch.rank}, output element {offset // pattern.element_bytes} "
+        f"(byte offset {offset}): "
         f"expected {expected:.10g}, actual {mismatch.actual:.10g}"
     )

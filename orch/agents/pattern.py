@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from orch.dtypes import DataType
 from orch.plans.collectives import collective_of
-from orch.plans.ir import Plan
-from orch.runtime.cpu.arithmetic import REDUCTIONS, numpy_type
+from orch.plans.lowering.program import Program
+from orch.runtime.cpu.arithmetic import REDUCTIONS, divided, numpy_type
 
 POISON = 0xFF  # as bytes, a NaN in every floating-point type
 
@@ -24,14 +24,17 @@ def _mix(x: NDArray[Any]) -> NDArray[Any]:
 
 
 class Pattern(NamedTuple):
-    dtype: DataType
+    dtype: DataType  # the carrier of the run's type
     amplitude: int
     reduction: str
+    divisor: int
+    element_bytes: int  # of the run's type
 
     @classmethod
-    def of(cls, plan: Plan, dtype: DataType) -> "Pattern":
-        addends = plan.ranks if collective_of(plan).reduces else 1
-        return cls(dtype, max(1, dtype.exact_up_to // addends), plan.reduction)
+    def of(cls, program: Program, dtype: DataType) -> "Pattern":
+        addends = program.plan.ranks if collective_of(program.plan).reduces else 1
+        reduction, divisor = ("sum", addends) if program.reduction == "avg" else (program.reduction, 1)
+        return cls(dtype.carrier, max(1, dtype.carrier.exact_up_to // addends), reduction, divisor, dtype.size)
 
     def inputs(self, seed: int, ranks: range, start: int, count: int) -> list[NDArray[Any]]:
         """Each rank's input elements from `start` on, in a 32-bit integer type."""
@@ -47,4 +50,5 @@ class Pattern(NamedTuple):
     def reduced(self, inputs: list[NDArray[Any]]) -> NDArray[Any]:
         """Reduces in integers, apart from the arithmetic under test."""
         total: NDArray[Any] = reduce(REDUCTIONS[self.reduction], inputs)
-        return total.astype(numpy_type(self.dtype))
+        total = total.astype(numpy_type(self.dtype))
+        return divided(total, self.divisor) if self.divisor > 1 else total

@@ -73,7 +73,7 @@ def read_stamps(program: Program, agent: int, stamps: Stamps, chunk_bytes: int, 
             waited = [-1] * len(times) if stamps.waited is None else stamps.waited[row].tolist()
             for op, window, start, end, wait in _timed_ops(block, chunk_bytes, times, waited):
                 size = _note_links(trace, len(rows), op, window, part, chunk_bytes) // split
-                rank, number, index, inner = op.site
+                rank, number, index, inner, _ = op.site
                 turn = window[0] // (window[1] - window[0]) if window else -1
                 place = rank, number, first_track + part, index, -1 if inner is None else inner, turn
                 rows.append((op.name, 0, *place, *_peers(op), size, start, end, wait, 0))

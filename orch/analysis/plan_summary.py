@@ -3,12 +3,14 @@
 from msgspec import Struct
 
 from orch.errors import UsageError
+from orch.plans.collectives import recorded_root
 from orch.plans.ir import (
     NO_SIZE_LIMIT,
     WHOLE,
     Barrier,
     Buffer,
     Flush,
+    Nop,
     Op,
     Operand,
     Pipeline,
@@ -29,6 +31,7 @@ class PlanSummary(Struct, frozen=True, kw_only=True):
     dialect: str
     collective: str
     ranks: int
+    root: int | None
     inplace: bool
     protocol: str
     threads: int
@@ -42,13 +45,14 @@ class PlanSummary(Struct, frozen=True, kw_only=True):
     traffic: list[list[float]]  # chunks of data from each rank to each, in one launch
     rank: int
     blocks: list[list[str]]  # that rank's ops
+    sources: list[list[str | None]]  # for each of them, FILE:LINE in a plan written in Python or XML
 
 
 def summarise(plan: Plan, rank: int) -> PlanSummary:
     if not 0 <= rank < plan.ranks:
         raise UsageError(f"--rank is {rank}. The plan has ranks 0 to {plan.ranks - 1}.")
     spec = plan.specs[rank]
-    extents = Program(plan, Topology.together(plan.ranks), (Phase(plan.blocks),), frozenset()).extents
+    extents = Program(plan, Topology.together(plan.ranks), (Phase(plan.blocks),), frozenset(), plan.reduction).extents
     scratch = max(extents[owner, Buffer.SCRATCH] + 2 * extents[owner, Buffer.PACKETS] for owner in range(plan.ranks))
     blocks_of = [0] * plan.ranks
     for block in plan.blocks:
@@ -59,6 +63,7 @@ def summarise(plan: Plan, rank: int) -> PlanSummary:
         dialect=plan.dialect,
         collective=plan.collective,
         ranks=plan.ranks,
+        root=recorded_root(plan),
         inplace=plan.inplace,
         protocol=plan.protocol,
         threads=plan.threads,
@@ -72,6 +77,7 @@ def summarise(plan: Plan, rank: int) -> PlanSummary:
         traffic=_traffic(plan),
         rank=rank,
         blocks=[[describe_op(op) for op in block.ops] for block in plan.blocks if block.rank == rank],
+        sources=[[op.site.source or None for op in block.ops] for block in plan.blocks if block.rank == rank],
     )
 
 
@@ -87,6 +93,11 @@ def _traffic(plan: Plan) -> list[list[float]]:
     return [[round(chunks, 6) for chunks in row] for row in traffic]
 
 
+def _with_line(op: Op) -> str:
+    has_line = op.site.source and not isinstance(op, Nop)
+    return f"{describe_op(op)} ({op.site.source})" if has_line else describe_op(op)
+
+
 def describe_op(op: Op) -> str:
     def operand(named: Operand, chunks: int) -> str:
         owner = "" if named.rank == op.site.rank else f"r{named.rank}."
@@ -96,7 +107,7 @@ def describe_op(op: Op) -> str:
         return joiner.join(operand(named, chunks) for named in operands)
 
     if isinstance(op, Pipeline):
-        return f"pipeline of {op.unit_bytes:,} bytes a round: {{ {'; '.join(map(describe_op, op.ops))} }}"
+        return f"pipeline of {op.unit_bytes:,} bytes a round: {{ {'; '.join(map(_with_line, op.ops))} }}"
     if isinstance(op, Barrier):
         return f"barrier {op.number} of {op.blocks} blocks"
     if isinstance(op, Transfer):

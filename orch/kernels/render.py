@@ -46,7 +46,7 @@ class Kernel:
 
 def render(program: Program, agent: int, variant: Variant) -> Kernel:
     formulas = Formulas(program.plan, number_counters(program), variant.split, variant.ragged)
-    maker = StepMaker(formulas, program.fenced_ops, variant.split, variant.traced)
+    maker = StepMaker(formulas, program, variant.split, variant.traced)
     bodies = [lay_out(maker.steps(block)) for block in agent_blocks(program, agent)]
     numbers = {code: number for number, code in enumerate(sorted({body.code for body in bodies}))}
     rows = [[Slot(Formula(numbers[body.code])), *body.row[1:]] for body in bodies]
@@ -74,7 +74,7 @@ def render(program: Program, agent: int, variant: Variant) -> Kernel:
     lines = [
         f'#define ORCH_SCOPE "{scope}"',
         '#include "types.cuh"',
-        f"constexpr Type TYPE = Type::{variant.dtype.name};",
+        f"constexpr Type TYPE = Type::{variant.dtype.carrier.name};",
         *(f"constexpr {name} = {str(value).lower()};" for name, value in constants.items()),
         '#include "moves.cuh"',
         *(['#include "stamps.cuh"'] if variant.traced else []),
@@ -92,11 +92,12 @@ def render(program: Program, agent: int, variant: Variant) -> Kernel:
     return Kernel("\n".join(lines) + "\n", rows, stacked, list(formulas.user_buffers))
 
 
-def render_pattern(dtype: DataType, reduction: str) -> str:
+def render_pattern(dtype: DataType, reduction: str, divisor: int = 1) -> str:
     """The kernels that fill inputs and compare outputs."""
     return (
         '#include "types.cuh"\n'
         f"constexpr Type TYPE = Type::{dtype.name};\n"
         f"constexpr Reduction REDUCTION = Reduction::{reduction};\n"
+        f"constexpr int DIVISOR = {divisor};\n"
         '#include "pattern.cuh"\n'
     )

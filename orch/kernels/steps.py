@@ -12,6 +12,8 @@ from typing import NamedTuple
 from orch.kernels.table import Formula, Formulas, Slot
 from orch.plans.ir import Barrier, Block, Buffer, Counter, Move, Operand, Pipeline, Post, SimpleOp, Take, Transfer
 from orch.plans.layout import UNIT
+from orch.plans.lowering.program import Program
+from orch.plans.lowering.reduction import AVERAGE
 from orch.plans.lowering.stamping import is_stamped
 
 SYNC = "__syncthreads();"
@@ -34,9 +36,9 @@ class Loop(NamedTuple):
 
 
 class StepMaker:
-    def __init__(self, formulas: Formulas, fenced_ops: frozenset[str], split: int, traced: bool) -> None:
-        self._traced = traced
-        self._formulas, self._fenced_ops, self._split = formulas, fenced_ops, split
+    def __init__(self, formulas: Formulas, program: Program, split: int, traced: bool) -> None:
+        self._ranks, self._fenced_ops = program.plan.ranks, program.fenced_ops
+        self._formulas, self._split, self._traced = formulas, split, traced
 
     def steps(self, block: Block) -> list[Step | Loop]:
         steps: list[Step | Loop] = []
@@ -104,7 +106,8 @@ class StepMaker:
         packed_in, packed_out = (sum(map(_is_packed, side)) for side in (move.sources, move.destinations))
         counts = packed_in, len(move.sources) - packed_in, len(move.destinations) - packed_out, packed_out
         packets = "verbatim" if not op.waits_for_packets else "fenced" if op.name in self._fenced_ops else "awaited"
-        return f"Shape<{', '.join(map(str, counts))}, Reduction::{op.reduction}, Packets::{packets}>"
+        divisor = f", {self._ranks}" if op.name == AVERAGE else ""
+        return f"Shape<{', '.join(map(str, counts))}, Reduction::{op.reduction}, Packets::{packets}{divisor}>"
 
 
 def _is_packed(operand: Operand) -> bool:

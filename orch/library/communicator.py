@@ -3,18 +3,21 @@
 import socket
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from orch.dtypes import DATA_TYPES
 from orch.errors import ResourceError, UsageError
 from orch.library import dispatching
-from orch.library.tensors import Tensor, on_device, output_elements, stream_handle
-from orch.plans.collectives import COLLECTIVES, Collective, collective_of
+from orch.library.buffers import OwnBuffers, own_buffers
+from orch.library.tensors import is_torch, on_device, stream_handle
+from orch.plans.collectives import COLLECTIVES, Collective, chosen_reduction, collective_of
 from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Plan
 from orch.runtime.installation import installed_versions, require_cupy, version_conflicts
 from orch.runtime.transport import all_gather
 from orch.settings import Geometry, make_geometry
+
+if TYPE_CHECKING:
+    from orch.library.cuda.calls import Launch
 
 _UNIQUE_ID_BYTES = 128
 
@@ -60,7 +63,7 @@ class Communicator:
         if conflicts := version_conflicts({f"rank {peer}": theirs for peer, theirs in enumerate(versions)}):
             self._member.leave()
             raise ResourceError(f"{'; '.join(conflicts)}. Install the same versions everywhere.")
-        self._closed = False
+        self._closed = self._uses_torch = False
 
     def __enter__(self) -> Self:
         return self
@@ -89,23 +92,24 @@ class Communicator:
         recv: Any = None,
         stream: Any = None,
         *,
+        op: str | None = None,
         threads: int | None = None,
         split: int = 1,
         packet: str = "ll16",
     ) -> Any:
         """Runs a plan and returns `recv`, which by default is `send`. Pass a loaded plan: a path is read each time."""
         plan = as_plan(plan)
-        return self._call(plan.digest, plan, make_geometry(threads, split, packet), send, recv, stream)
+        return self._call(plan.digest, plan, make_geometry(threads, split, packet), send, recv, stream, plan.root, op)
 
-    def allreduce(self, tensor: Any, recv: Any = None, stream: Any = None) -> Any:
-        """Sums over the ranks, in place unless `recv` is given."""
-        return self._dispatch("allreduce", tensor, recv, stream)
+    def allreduce(self, tensor: Any, recv: Any = None, stream: Any = None, *, op: str = "sum") -> Any:
+        """In place unless `recv` is given. `op` is sum, avg, min or max."""
+        return self._dispatch("allreduce", tensor, recv, stream, op=op)
 
     def allgather(self, send: Any, recv: Any, stream: Any = None) -> Any:
         return self._dispatch("allgather", send, recv, stream)
 
-    def reducescatter(self, send: Any, recv: Any, stream: Any = None) -> Any:
-        return self._dispatch("reducescatter", send, recv, stream)
+    def reducescatter(self, send: Any, recv: Any, stream: Any = None, *, op: str = "sum") -> Any:
+        return self._dispatch("reducescatter", send, recv, stream, op=op)
 
     def alltoall(self, send: Any, recv: Any = None, stream: Any = None) -> Any:
         return self._dispatch("alltoall", send, recv, stream)
@@ -114,53 +118,76 @@ class Communicator:
         """Sends to the next rank, and receives from the previous one."""
         return self._dispatch("sendrecv", send, recv, stream)
 
-    def _dispatch(self, collective: str, send: Any, recv: Any, stream: Any) -> Any:
-        return self._call(collective, COLLECTIVES[collective], dispatching.current(), send, recv, stream)
+    def broadcast(self, tensor: Any, recv: Any = None, stream: Any = None, *, root: int = 0) -> Any:
+        """In place unless `recv` is given."""
+        return self._dispatch("broadcast", tensor, recv, stream, root)
+
+    def reduce(self, tensor: Any, recv: Any = None, stream: Any = None, *, root: int = 0, op: str = "sum") -> Any:
+        """In place unless `recv` is given. Nothing changes on the other ranks."""
+        return self._dispatch("reduce", tensor, recv, stream, root, op)
+
+    def gather(self, send: Any, recv: Any = None, stream: Any = None, *, root: int = 0) -> Any:
+        """Only the root needs a `recv`."""
+        return self._dispatch("gather", send, recv, stream, root)
+
+    def scatter(self, send: Any, recv: Any, stream: Any = None, *, root: int = 0) -> Any:
+        """On the other ranks, `send` may be None."""
+        return self._dispatch("scatter", send, recv, stream, root)
+
+    def barrier(self, stream: Any = None) -> None:
+        """Later work on the stream starts once every rank's stream has come to its own call. The host does not wait."""
+        stream = stream_handle(stream, self._uses_torch, self._member.group.device.id)
+        self._call("barrier", COLLECTIVES["allreduce"], dispatching.UNTUNED, self._member.token, None, stream, 0, "max")
+
+    def _dispatch(self, collective: str, send: Any, recv: Any, stream: Any, root: int = 0, op: str = "sum") -> Any:
+        return self._call(collective, COLLECTIVES[collective], dispatching.current(), send, recv, stream, root, op)
 
     def _call(
-        self, name: str, what: Plan | Collective, how: Geometry | dispatching.Policy, send: Any, recv: Any, stream: Any
+        self,
+        name: str,
+        what: Plan | Collective,
+        how: Geometry | dispatching.Policy,
+        send: Any,
+        recv: Any,
+        stream: Any,
+        root: int,
+        op: str | None,
     ) -> Any:
         if self._closed:
             raise UsageError("The Communicator is closed. Create a new one.")
-        source = on_device(send, "send")
-        recv, target = (send, source) if recv is None else (recv, on_device(recv, "recv"))
-        call, handle = (name, how, source, target), stream_handle(stream, send, source.device)
+        if send is None and recv is not None:
+            source, target = None, on_device(recv, "recv")
+        else:
+            source = on_device(send, "send")
+            recv, target = (send, source) if recv is None else (recv, on_device(recv, "recv"))
+        call, handle = (name, how, source, target, root, op), stream_handle(stream, is_torch(recv), target.device)
         with self._member.group.device:
             if not self._calls.repeat(call, handle):
-                self._check_buffers(collective_of(what) if isinstance(what, Plan) else what, source, target)
-                if source.nbytes:
-                    self._calls.prepare(call, *self._choose(what, how, source, target), [source], [target])
+                collective = collective_of(what) if isinstance(what, Plan) else what
+                if isinstance(what, Plan) and what.ranks != self.world_size:
+                    raise UsageError(
+                        f"{what.origin} has {what.ranks} ranks, and the group has {self.world_size}. "
+                        "Use a plan that fits."
+                    )
+                self._uses_torch |= is_torch(recv)
+                own = own_buffers(collective, self.rank, self.world_size, root, source, target)
+                own.require_on(self._member.group.device.id)
+                if own.size:
+                    self._calls.prepare(call, self._choose(what, how, own, root, op), [own.send], [own.recv])
                     self._calls.repeat(call, handle)
         return recv
 
     def _choose(
-        self, what: Plan | Collective, how: Geometry | dispatching.Policy, send: Tensor, recv: Tensor
-    ) -> tuple[Plan, Geometry]:
-        if isinstance(how, dispatching.Policy):
-            assert isinstance(what, Collective)
-            size = max(send.nbytes, recv.nbytes)
-            plan, geometry = how.choose(what.name, self._member.group.islands, size, send.dtype)
-            return plan, self._calls.fitting(plan, size, send.dtype, geometry)
-        assert isinstance(what, Plan)
-        if what.ranks != self.world_size:
-            raise UsageError(
-                f"{what.origin} has {what.ranks} ranks, and the group has {self.world_size}. Use a plan that fits."
-            )
-        return what, how
+        self, what: Plan | Collective, how: Geometry | dispatching.Policy, own: OwnBuffers, root: int, op: str | None
+    ) -> "Launch":
+        from orch.library.cuda.calls import Launch
 
-    def _check_buffers(self, collective: Collective, send: Tensor, recv: Tensor) -> None:
-        device = self._member.group.device.id
-        for role, tensor in (("send", send), ("recv", recv)):
-            if tensor.nbytes and tensor.device != device:
-                raise UsageError(f"`{role}` is on GPU {tensor.device}, and this rank uses GPU {device}. Move it there.")
-        if send.dtype != recv.dtype:
-            raise UsageError(f"`send` is {send.dtype}, and `recv` is {recv.dtype}. Give both the same type.")
-        sent, received = (tensor.nbytes // DATA_TYPES[send.dtype].size for tensor in (send, recv))
-        if received != (wanted := output_elements(collective, self.world_size, sent)):
-            raise UsageError(
-                f"{collective.name} of {sent} elements on {self.world_size} ranks gives {wanted}, and `recv` has "
-                f"{received}. Give a `recv` of {wanted} elements."
-            )
+        if isinstance(how, dispatching.Policy):
+            plan, geometry = how.choose(what.name, self._member.group.islands, own.size, own.dtype.name, root)
+            launch = Launch(plan, geometry, chosen_reduction(plan, op), own.dtype.carrier.name, own.size)
+            return self._calls.fitting(launch)
+        assert isinstance(what, Plan)
+        return Launch(what, how, chosen_reduction(what, op), own.dtype.carrier.name, own.size)
 
 
 def _this_node() -> str:

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from orch.plans.algorithms import algorithms_for, new_plan, single_rank_plan
+from orch.plans.collectives import COLLECTIVES
 from orch.plans.ir import Plan
 from orch.settings import Geometry, as_list, make_geometry
 from orch.tuning.candidates import Space, candidate, candidates, matches
@@ -31,21 +32,25 @@ class Policy:
     pattern: str | None = None
     tunings: tuple[Tuning, ...] = ()
 
-    def choose(self, collective: str, islands: tuple[int, ...], size: int, dtype: str) -> tuple[Plan, Geometry]:
+    def choose(
+        self, collective: str, islands: tuple[int, ...], size: int, dtype: str, root: int = 0
+    ) -> tuple[Plan, Geometry]:
         """`islands` has each rank's island."""
         for tuning in self.tunings:
             if (tuning.collective, tuning.ranks) == (collective, len(islands)):
                 allowed = (trial for trial in tuning.trials if matches(trial.candidate, self.pattern))
+                if COLLECTIVES[collective].is_rooted:
+                    allowed = (each for each in allowed if each.time_us and tuning.plan(each.plan_digest).root == root)
                 if trial := best_trial(allowed, size, dtype):
                     _logger.info("%s of %d bytes: %s, as tuned", collective, size, trial.candidate)
                     return tuning.plan(trial.plan_digest), make_geometry(trial.threads, trial.split, trial.packet)
         if len(islands) == 1:
             return single_rank_plan(collective), Geometry()
-        name, plan, geometry = self._untuned(collective, islands, size)
+        name, plan, geometry = self._untuned(collective, islands, size, root)
         _logger.info("%s of %d bytes: %s, with no tuning that fits", collective, size, name)
         return plan, geometry
 
-    def _untuned(self, collective: str, islands: tuple[int, ...], size: int) -> tuple[str, Plan, Geometry]:
+    def _untuned(self, collective: str, islands: tuple[int, ...], size: int, root: int) -> tuple[str, Plan, Geometry]:
         ranks, nodes = len(islands), len(set(islands))
         in_equal_runs = ranks % nodes == 0 and list(islands) == [rank * nodes // ranks for rank in range(ranks)]
         two_level = nodes > 1 and in_equal_runs
@@ -58,13 +63,14 @@ class Policy:
         geometry = Geometry(1024, _LARGE_SPLIT if size >= _SPLIT_FROM else 1)
         plans = {}
         for name in order:
-            plans[name] = _built_in(collective, ranks, name, nodes if two_level else None)
+            plans[name] = _built_in(collective, ranks, name, nodes if two_level else None, root=root)
             if matches((chosen := candidate(name, plans[name], geometry)).name, self.pattern):
                 return chosen
         return candidates(plans, Space(pattern=self.pattern), 1)[0]
 
 
-_policy = ContextVar("policy", default=Policy())  # noqa: B039 (a Policy is immutable)
+UNTUNED = Policy()
+_policy = ContextVar("policy", default=UNTUNED)
 current = _policy.get
 
 

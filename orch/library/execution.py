@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from orch.dtypes import DATA_TYPES
+from orch.dtypes import require_reducible
 from orch.errors import UsageError
-from orch.library.tensors import on_device, output_elements, type_name, vetted
-from orch.plans.collectives import collective_of
+from orch.library.tensors import element_type, on_device, output_elements, vetted
+from orch.plans.collectives import chosen_reduction, collective_of, receivers_of
 from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Buffer, Plan
 from orch.plans.layout import Layout
@@ -25,6 +25,7 @@ def execute(
     plan: PlanLike,
     inputs: Sequence[Any],
     *,
+    op: str | None = None,
     stream: Any = None,
     threads: int | None = None,
     split: int = 1,
@@ -33,6 +34,7 @@ def execute(
     """Returns each rank's output as a new array, and leaves the inputs as they are.
 
     NumPy arrays run on the CPU. CuPy arrays and PyTorch tensors run on their GPU, in order on the stream.
+    `op` is sum, avg, min or max. Where only the root has a result, the other ranks' outputs are zeros.
     """
     plan, inputs = as_plan(plan), list(inputs)
     geometry = make_geometry(threads, split, packet)
@@ -44,14 +46,16 @@ def execute(
     if odd := [rank for rank, kind in enumerate(kinds) if kind != kinds[0]]:
         raise UsageError(f"inputs[0] is {kinds[0]}, and inputs[{odd[0]}] is {kinds[odd[0]]}. Make them alike.")
     first = inputs[0]
-    type_name(first.dtype)
+    dtype, op = element_type(first.dtype), chosen_reduction(plan, op)
+    if collective_of(plan).reduces:
+        require_reducible(dtype.name, plan.collective)
     shape = _output_shape(tuple(first.shape), output_elements(collective_of(plan), plan.ranks, math.prod(first.shape)))
     if isinstance(first, np.ndarray):
-        return _on_cpu(plan, inputs, shape, geometry)
+        return _on_cpu(plan, inputs, shape, geometry, op)
     require_cupy()
     from orch.library.cuda.one_device import execute_on_device
 
-    return execute_on_device(plan, inputs, shape, geometry, stream)
+    return execute_on_device(plan, inputs, shape, geometry, op, stream)
 
 
 def _describe(array: Any, rank: int) -> str:
@@ -67,15 +71,22 @@ def _output_shape(shape: tuple[int, ...], elements: int) -> tuple[int, ...]:
     return (elements // row, *shape[1:]) if elements % row == 0 else (elements,)
 
 
-def _on_cpu(plan: Plan, inputs: list[Any], shape: tuple[int, ...], geometry: Geometry) -> list[Any]:
+def _on_cpu(plan: Plan, inputs: list[Any], shape: tuple[int, ...], geometry: Geometry, op: str) -> list[Any]:
+    outputs = [np.zeros(shape, array.dtype) for array in inputs]
     if not inputs[0].size:
-        return [np.empty(shape, array.dtype) for array in inputs]
-    dtype = DATA_TYPES[type_name(inputs[0].dtype)]
-    size = max(inputs[0].size, math.prod(shape)) * dtype.size
-    checked = vetted(plan).admit(size)
-    layout = Layout.of(plan, size)
-    executor = CpuExecutor(lower(plan, Topology.together(plan.ranks), checked), layout, dtype, geometry.packet, Alone())
+        return outputs
+    dtype, size = element_type(inputs[0].dtype), max(inputs[0].nbytes, outputs[0].nbytes)
+    program = lower(plan, Topology.together(plan.ranks), vetted(plan).admit(size), op=op)
+    executor = CpuExecutor(program, Layout.of(plan, size), dtype, geometry.packet, Alone())
+
+    def laid_like(array: Any, held: Any) -> Any:
+        return array.reshape(-1).view(held.dtype).reshape(held.shape)
+
     for rank, array in enumerate(inputs):
-        executor.user_buffer(rank, Buffer.INPUT)[:] = np.asarray(array).reshape(layout.input_parts, -1)
+        held = executor.user_buffer(rank, Buffer.INPUT)
+        held[:] = laid_like(np.ascontiguousarray(array), held)
     executor.launch()
-    return [executor.user_buffer(rank, Buffer.OUTPUT).copy().reshape(shape) for rank in range(plan.ranks)]
+    for rank in receivers_of(plan):
+        held = executor.user_buffer(rank, Buffer.OUTPUT)
+        laid_like(outputs[rank], held)[:] = held
+    return outputs

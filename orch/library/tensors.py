@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any, NamedTuple
 
-from orch.dtypes import DATA_TYPES
+from orch.dtypes import DATA_TYPES, DataType
 from orch.errors import PlanError, UsageError
 from orch.plans.checker.coverage import Coverage
 from orch.plans.checker.verdict import examine, refusal
@@ -15,16 +15,16 @@ from orch.plans.ir import USER_BUFFERS, Plan
 class Tensor(NamedTuple):
     address: int
     nbytes: int
-    dtype: str
+    dtype: DataType
     device: int
 
 
 @functools.cache
-def type_name(dtype: Any) -> str:
+def element_type(dtype: Any) -> DataType:
     name = str(dtype).removeprefix("torch.")
-    if name not in DATA_TYPES:
-        raise UsageError(f"The data type {name} is not supported. Convert to one of {', '.join(DATA_TYPES)}.")
-    return name
+    if getattr(dtype, "hasobject", False) or not dtype.itemsize:
+        raise UsageError(f"The data type {name} is not supported. Convert to an array of numbers.")
+    return DATA_TYPES.get(name) or DataType(name, dtype.itemsize)
 
 
 def is_torch(array: Any) -> bool:
@@ -41,13 +41,13 @@ def on_device(array: Any, role: str) -> Tensor:
         raise UsageError(f"`{role}` is {kind}. Give a CuPy array or a PyTorch tensor on the GPU.")
     if not contiguous:
         raise UsageError(f"`{role}` is not contiguous. Pass a contiguous copy.")
-    return Tensor(address, array.nbytes, type_name(array.dtype), device)
+    return Tensor(address, array.nbytes, element_type(array.dtype), device)
 
 
-def stream_handle(stream: Any, array: Any, device: int) -> int:
+def stream_handle(stream: Any, of_torch: bool, device: int) -> int:
     """Without a stream, the current one of the library that made the array."""
     if stream is None:
-        if is_torch(array):
+        if of_torch:
             stream = sys.modules["torch"].cuda.current_stream(device)
         else:
             stream = sys.modules["cupy"].cuda.get_current_stream(device)

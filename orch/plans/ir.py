@@ -1,8 +1,10 @@
 """The immutable form of a plan. Every table lookup of the file formats is already resolved."""
 
+import os
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from functools import cached_property
+from importlib import import_module
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -27,6 +29,7 @@ class Site(NamedTuple):
     block: int
     op: int
     inner: int | None = None  # its position inside a pipeline
+    source: str = ""  # FILE:LINE, for an op that was made from Python or XML
 
     @classmethod
     def added(cls, rank: int) -> "Site":
@@ -37,7 +40,8 @@ class Site(NamedTuple):
         if self.block < 0:
             return f"rank {self.rank}, a step that orch added"
         inner = "" if self.inner is None else f".{self.inner}"
-        return f"rank {self.rank}, thread block {self.block}, op {self.op}{inner}"
+        source = self.source and f"{self.source}, "
+        return f"{source}rank {self.rank}, thread block {self.block}, op {self.op}{inner}"
 
 
 class Operand(NamedTuple):
@@ -189,13 +193,14 @@ NO_SIZE_LIMIT = 2**64 - 1
 
 
 class Plan(Struct, frozen=True, kw_only=True, dict=True):
-    """A schedule plan. Its public attributes are `name`, `collective`, `ranks`, `inplace` and `digest`."""
+    """A schedule plan. Its public attributes are `name`, `collective`, `ranks`, `root`, `inplace`, `digest`."""
 
     name: str
     collective: str
     inplace: bool
     specs: tuple[RankSpec, ...]
     blocks: tuple[Block, ...]
+    root: int = 0  # of a collective that has one
     protocol: str = "Simple"
     threads: int = 1024
     double_scratch: bool = False
@@ -218,6 +223,10 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     @cached_property
     def transfers(self) -> tuple[Transfer, ...]:
         return tuple(op for block in self.blocks for op in simple_ops(block.ops) if isinstance(op, Transfer))
+
+    @cached_property
+    def has_source_lines(self) -> bool:
+        return any(op.site.source for op in self.transfers)
 
     @cached_property
     def pipelines(self) -> tuple[Pipeline, ...]:
@@ -245,6 +254,11 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     @property
     def reduction(self) -> str:
         return min(self.reductions, default="sum")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as v2 JSON."""
+        # The formats are built on this module, so they are looked up only now.
+        import_module("orch.plans.formats.v2_writer").save_v2(self, path)
 
     def initial_count(self, counter: Counter) -> int:
         return self.specs[counter.owner].semaphores[counter.number] if counter.kind == "semaphore" else 0

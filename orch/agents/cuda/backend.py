@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from orch.agents.cuda.bench import CudaBench, buffer_lengths
 from orch.agents.cuda.stamps import StampBuffers
+from orch.agents.pattern import Pattern
 from orch.agents.stamp_reading import Stamps
 from orch.dtypes import DATA_TYPES
 from orch.errors import ResourceError, UnsupportedError
@@ -26,9 +27,12 @@ from orch.runtime.cuda.executor import CudaExecutor
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import explained_cuda_errors
 from orch.runtime.cuda.memory import require_free
-from orch.runtime.cuda.nccl import nccl_environment, nccl_library
+from orch.runtime.cuda.nccl import Call, nccl_environment, nccl_library
 from orch.runtime.transport import Transport, agreed
 from orch.settings import Geometry
+
+# NCCL scales each input before it adds, so it rounds at every step. On the pattern, that stays under this.
+_NCCL_AVERAGE_ERROR = 2.0
 
 
 def _nvrtc_version() -> str:
@@ -88,7 +92,7 @@ class CudaBackend:
         with explained_cuda_errors():
             self.group.device.use()
             compiled = agreed(self.group.transport, prepare)
-            bench = CudaBench(program.plan, layout, DATA_TYPES[dtype], compiled.ranks, self.group)
+            bench = CudaBench(program.plan, layout, Pattern.of(program, DATA_TYPES[dtype]), compiled.ranks, self.group)
             bench.executor = CudaExecutor(compiled, layout, deadline_s)
             bench.use(bench.executor.bind(layout, bench.pointers), bench.executor.raise_if_gave_up, compiled.threads)
             bench.chunk_bytes = compiled.slicing(layout).layout.chunk_bytes
@@ -105,15 +109,16 @@ class CudaBackend:
     @contextmanager
     def nccl_bench(self, bench: CudaBench) -> Iterator[CudaBench]:
         """Puts NCCL's own collective on a bench's buffers. Its alltoall cannot run in place, so it gets others."""
-        plan, layout, dtype, rank = bench.plan, bench.layout, bench.pattern.dtype, self.group.transport.index
+        plan, layout, pattern, rank = bench.plan, bench.layout, bench.pattern, self.group.transport.index
         if separate := plan.inplace and plan.collective == "alltoall":
             plan = replace(plan, inplace=False)
             agreed(self.group.transport, partial(require_free, sum(buffer_lengths(plan, layout, [rank]).values())))
-            bench = CudaBench(plan, layout, dtype, [rank], self.group)
+            bench = CudaBench(plan, layout, pattern, [rank], self.group)
         send, recv = (bench.address(rank, buffer) for buffer in USER_BUFFERS)
-        bench.use(
-            self.group.nccl().collective(plan.collective, plan.reduction, dtype, layout, send, recv), lambda: None
-        )
+        reduction, bench.tolerance = ("avg", _NCCL_AVERAGE_ERROR) if pattern.divisor > 1 else (pattern.reduction, 0)
+        call = Call(plan.collective, plan.root, reduction, pattern.dtype, layout.part_bytes, send, recv)
+        bench.use(self.group.nccl().collective(call), lambda: None)
         yield bench
+        bench.tolerance = 0
         if separate:
             bench.free()

@@ -10,9 +10,8 @@ from cupy.cuda import runtime
 
 from orch.agents.measure import Mismatch
 from orch.agents.pattern import POISON, Pattern
-from orch.dtypes import DataType
 from orch.kernels.render import render_pattern
-from orch.plans.collectives import collective_of, held_buffers, part_offset
+from orch.plans.collectives import collective_of, held_buffers, part_offset, receivers_of
 from orch.plans.ir import USER_BUFFERS, Buffer, Plan
 from orch.plans.layout import Layout, ceil_div
 from orch.runtime.cpu.arithmetic import numpy_type
@@ -39,13 +38,14 @@ class CudaBench:
     default_warmup = 5
     executor: CudaExecutor  # set if a plan runs on it
 
-    def __init__(self, plan: Plan, layout: Layout, dtype: DataType, ranks: list[int], group: CudaGroup) -> None:
-        self.plan, self.layout, self.pattern = plan, layout, Pattern.of(plan, dtype)
+    def __init__(self, plan: Plan, layout: Layout, pattern: Pattern, ranks: list[int], group: CudaGroup) -> None:
+        self.plan, self.layout, self.pattern = plan, layout, pattern
+        self.tolerance = 0.0
         self.threads: int | None = None
         self.chunk_bytes = layout.chunk_bytes
         self._ranks, self._group, self._stream = ranks, group, group.stream
-        self._part_elements = layout.part_bytes // dtype.size
-        module = load_module(render_pattern(dtype, plan.reduction), group.device.id)
+        self._part_elements = layout.part_bytes // pattern.dtype.size
+        module = load_module(render_pattern(pattern.dtype, pattern.reduction, pattern.divisor), group.device.id)
         self._fill, self._compare = module.get_function("fill"), module.get_function("compare")
         lengths = buffer_lengths(plan, layout, ranks)
         self._memory = group.allocate(lengths)
@@ -91,13 +91,14 @@ class CudaBench:
     def enqueue_comparison(self, seed: int, shift: int) -> None:
         collective, count = collective_of(self.plan), self._part_elements
         for position, rank in enumerate(self._ranks):
-            for part in range(self.layout.output_parts):
-                senders, input_part = collective.contributors(self.plan.ranks, rank, part, shift)
+            for part in range(self.layout.output_parts if rank in receivers_of(self.plan) else 0):
+                senders, input_part = collective.contributors(self.plan, rank, part, shift)
                 arguments = (
                     *map(np.uint64, [self.address(rank, Buffer.OUTPUT), part * count, count]),
                     *map(np.uint32, [seed, senders[0], len(senders)]),
                     np.uint64(input_part * count),
                     np.uint32(self.pattern.amplitude),
+                    np.float32(self.tolerance),
                     np.uint64(self._verdicts + 16 * position),
                 )
                 self._run(self._compare, count, arguments)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from orch.importers.nccl_tests.printed import ELEMENTS, PrintedTest
+from orch.plans.collectives import COLLECTIVES, Collective
 
 _INFERRED_RANKS = range(1, 1026)
 
@@ -17,22 +18,18 @@ class _Shape(NamedTuple):
     checks_in_place: bool = True
 
 
-def _peers(ranks: int) -> float:
-    return (ranks - 1) / ranks
+def _shape(collective: Collective) -> _Shape:
+    return _Shape(
+        None if collective.name == "sendrecv" else collective.reduces,
+        collective.is_rooted,
+        collective.input_per_rank or collective.output_per_rank,
+        collective.bus_factor,
+        checks_in_place=collective.name not in ("alltoall", "sendrecv"),
+    )
 
 
-SHAPES = {
-    "allreduce": _Shape(True, False, False, lambda ranks: 2 * _peers(ranks)),
-    "allgather": _Shape(False, False, True, _peers),
-    "reducescatter": _Shape(True, False, True, _peers),
-    "alltoall": _Shape(False, False, True, _peers, checks_in_place=False),
-    "sendrecv": _Shape(None, False, False, lambda _: 1, checks_in_place=False),
-    "broadcast": _Shape(False, True, False, lambda _: 1),
-    "reduce": _Shape(True, True, False, lambda _: 1),
-    "gather": _Shape(False, True, True, _peers),
-    "scatter": _Shape(False, True, True, _peers),
-    "hypercube": _Shape(False, False, True, lambda _: 1),
-}
+SHAPES = {name: _shape(collective) for name, collective in COLLECTIVES.items()}
+SHAPES["hypercube"] = _Shape(False, False, True, lambda _: 1)  # a test of nccl-tests, and no collective
 
 
 def fitting(test: PrintedTest, collective: str | None, ranks: int | None) -> list[tuple[str, int]]:

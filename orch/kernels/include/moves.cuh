@@ -10,12 +10,14 @@ enum class Packets {
 };
 
 // A move's slots are its packet sources, plain sources, plain destinations and packet destinations.
-template <int PacketSources, int PlainSources, int PlainDestinations, int PacketDestinations, Reduction R, Packets P>
+template <int PacketSources, int PlainSources, int PlainDestinations, int PacketDestinations, Reduction R, Packets P,
+          int Divisor = 1>
 struct Shape {
   static constexpr int packet_sources = PacketSources, plain_sources = PlainSources;
   static constexpr int plain_destinations = PlainDestinations, packet_destinations = PacketDestinations;
   static constexpr Reduction reduction = R;
   static constexpr Packets packets = P;
+  static constexpr int divisor = Divisor;
   static constexpr int plain_at = PacketSources;
   static constexpr int destinations_at = plain_at + PlainSources * PLAIN_SLOTS;
   static constexpr int packets_at = destinations_at + PlainDestinations * PLAIN_SLOTS;
@@ -143,6 +145,10 @@ struct Items {
     } else {
       u32 flag = S::packet_sources + S::packet_destinations ? frame.flag : 0;
       read(flag);
+      if constexpr (S::divisor > 1) {
+        UNROLL for (int u = 0; u < Unroll; ++u)
+          UNROLL for (int i = 0; i < N; ++i) total[u].word[i] = divide_word<TYPE, S::divisor>(total[u].word[i]);
+      }
       write_plain();
       if constexpr (S::packet_destinations > 0) {
         if constexpr (S::packets == Packets::fenced) fence();

@@ -15,11 +15,23 @@ INLINE i64 pattern(u32 seed, u32 rank, u64 position, u32 amplitude) {
   return TYPE == Type::uint32 ? i64(u32(value)) : i64(value);
 }
 
-using Element = Choice<is_narrow<TYPE>, u16, u32>::type;
+using Element = Choice<TYPE == Type::uint8, u8, Choice<is_narrow<TYPE>, u16, u32>::type>::type;
 
 INLINE Element encode(i64 value) {
   if constexpr (is_narrow<TYPE>) return narrow<TYPE>(int(value));
   return TYPE == Type::float32 ? __float_as_uint(int(value)) : u32(value);
+}
+
+INLINE Element encode_average(i64 sum) {
+  if constexpr (is_narrow<TYPE>) return narrow<TYPE>(float(sum) / DIVISOR);
+  if constexpr (TYPE == Type::float32) return __float_as_uint(float(sum) / DIVISOR);
+  return TYPE == Type::int32 ? u32(sum / DIVISOR) : u32(sum) / DIVISOR;
+}
+
+INLINE bool is_near(Element actual, Element expected, float tolerance) {
+  if (actual == expected || tolerance == 0) return actual == expected;
+  if constexpr (is_narrow<TYPE>) return fabsf(widen<TYPE>(actual) - widen<TYPE>(expected)) <= tolerance;
+  return TYPE == Type::float32 && fabsf(__uint_as_float(actual) - __uint_as_float(expected)) <= tolerance;
 }
 
 extern "C" __global__ void fill(Element* input, u64 count, u32 seed, u32 rank, u32 amplitude) {
@@ -30,13 +42,14 @@ extern "C" __global__ void fill(Element* input, u64 count, u32 seed, u32 rank, u
 // Compares one part of an output with the reduction of `ranks` inputs from `input_start` on.
 // verdict[0] counts the wrong elements, and verdict[1] keeps the complement of the lowest wrong position.
 extern "C" __global__ void compare(const Element* output, u64 output_start, u64 count, u32 seed, u32 first_rank,
-                                   u32 ranks, u64 input_start, u32 amplitude, u64* verdict) {
+                                   u32 ranks, u64 input_start, u32 amplitude, float tolerance, u64* verdict) {
   u64 wrong = 0, lowest = ~0ull;
   for (u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += u64(gridDim.x) * blockDim.x) {
     i64 expected = pattern(seed, first_rank, input_start + i, amplitude);
     for (u32 rank = first_rank + 1; rank < first_rank + ranks; ++rank)
       expected = reduce<REDUCTION>(expected, pattern(seed, rank, input_start + i, amplitude));
-    if (output[output_start + i] != encode(expected)) ++wrong, lowest = min(lowest, output_start + i);
+    Element encoded = DIVISOR > 1 ? encode_average(expected) : encode(expected);
+    if (!is_near(output[output_start + i], encoded, tolerance)) ++wrong, lowest = min(lowest, output_start + i);
   }
   if (wrong) atomicAdd(verdict, wrong), atomicMax(verdict + 1, ~lowest);
 }

@@ -37,6 +37,14 @@ struct Halves {
   }
 };
 
+// Of 8-bit elements, each is found and moved by itself.
+INLINE u8* locate_byte(const Arguments& args, int at, u64 offset) {
+  i64 beyond = offset - slot(at + 1);
+  if (beyond >= i64(args.padded_part_bytes - args.part_bytes))
+    return (u8*)locate_in_later_part(at, offset, args.part_bytes, args.padded_part_bytes);
+  return (u8*)(beyond < 0 ? slot(at) + offset : slot(at + 2) + beyond);
+}
+
 // The halves stay apart until the word is used, so that the loads of many words are in flight together.
 struct RaggedWord {
   u32 low, high;
@@ -45,6 +53,14 @@ struct RaggedWord {
 };
 
 INLINE RaggedWord load_ragged(const Arguments& args, int at, u64 offset) {
+  if constexpr (TYPE == Type::uint8) {
+    u32 word = 0, byte;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      asm volatile("ld.global.u8 %0, [%1];" : "=r"(byte) : "l"(locate_byte(args, at, offset + i)) : "memory");
+      word |= byte << 8 * i;
+    }
+    return {word, 0};
+  }
   Halves place(args, at, offset);
   if constexpr (!is_narrow<TYPE>) return {load_plain<1>(place.low).word[0], 0};
   RaggedWord word;
@@ -54,6 +70,11 @@ INLINE RaggedWord load_ragged(const Arguments& args, int at, u64 offset) {
 }
 
 INLINE void store_ragged(const Arguments& args, int at, u64 offset, Words<1> value) {
+  if constexpr (TYPE == Type::uint8) {
+    UNROLL for (int i = 0; i < 4; ++i)
+      asm volatile("st.global.u8 [%0], %1;" :: "l"(locate_byte(args, at, offset + i)), "r"(value.word[0] >> 8 * i) : "memory");
+    return;
+  }
   Halves place(args, at, offset);
   if constexpr (!is_narrow<TYPE>) return store_plain<1>(place.low, value);
   asm volatile("{ .reg .b16 l, h; mov.b32 {l, h}, %2; st.global.b16 [%0], l; st.global.b16 [%1], h; }"

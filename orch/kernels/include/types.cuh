@@ -5,6 +5,7 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -21,7 +22,7 @@ struct Choice { using type = A; };
 template <class A, class B>
 struct Choice<false, A, B> { using type = B; };
 
-enum class Type { float16, bfloat16, float32, int32, uint32 };
+enum class Type { float16, bfloat16, float32, int32, uint32, uint8 };  // bytes are only moved
 enum class Reduction { sum, min, max };
 
 template <Type T>
@@ -76,4 +77,12 @@ INLINE u32 reduce_word(u32 a, u32 b) {
     result = reduce<R>(a, b);
   }
   return result;
+}
+
+// Whole numbers round towards zero.
+template <Type T, int Divisor>
+INLINE u32 divide_word(u32 a) {
+  if constexpr (is_narrow<T>) return u32(narrow<T>(widen<T>(a >> 16) / Divisor)) << 16 | narrow<T>(widen<T>(a) / Divisor);
+  if constexpr (T == Type::float32) return __float_as_uint(__uint_as_float(a) / Divisor);
+  return T == Type::int32 ? u32(int(a) / Divisor) : a / Divisor;
 }

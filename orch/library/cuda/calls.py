@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from cupy.cuda import runtime
 from msgspec.structs import replace
@@ -26,6 +27,21 @@ from orch.settings import Geometry
 
 _LEAST_CAPACITY = 1 << 16
 _CALLS_REMEMBERED = 4096
+
+
+class Launch(NamedTuple):
+    """All that the ranks must agree on."""
+
+    plan: Plan
+    geometry: Geometry
+    reduction: str
+    dtype: str
+    size: int
+
+    def __str__(self) -> str:
+        reduction = f" ({self.reduction})" if collective_of(self.plan).reduces else ""
+        plan = f"{self.plan.name} ({self.plan.digest[:8]})"
+        return f"{plan} on {self.size} bytes of {self.dtype}{reduction} with {self.geometry}"
 
 
 @dataclass
@@ -54,13 +70,15 @@ class PreparedCalls:
         return bool(known)
 
     def prepare(
-        self, call: object, plan: Plan, geometry: Geometry, sends: Sequence[Tensor], recvs: Sequence[Tensor]
+        self, call: object, launch: Launch, sends: Sequence[Tensor | None], recvs: Sequence[Tensor | None]
     ) -> None:
-        """Collective when the plan, type or geometry is new, or the size outgrows all earlier ones."""
-        size = max(sends[0].nbytes, recvs[0].nbytes)
-        layout = Layout.of(plan, size)
+        """Collective when the plan, type or geometry is new, or the size outgrows all earlier ones.
+
+        A rank that has no part in one side of a rooted collective may give None for it.
+        """
+        plan, layout = launch.plan, Layout.of(launch.plan, launch.size)
         with explained_cuda_errors(), relaxed_capture():
-            compiled, room = self._room(plan, size, sends[0].dtype, geometry)
+            compiled, room = self._room(launch)
             pointers = dict(room.shared.addresses) if room.shared else {}
             before: list[Enqueue] = []
             after: list[Enqueue] = []
@@ -74,47 +92,48 @@ class PreparedCalls:
                     pointers[rank, held] + parts * layout.part_bytes
                     for held, parts in (part_offset(plan, rank, buffer) for buffer in USER_BUFFERS)
                 )
-                before += _copy(source, send.address, send.nbytes)
-                after += _copy(recv.address, result, recv.nbytes)
+                before += _copy(source, send.address, send.nbytes) if send else []
+                after += _copy(recv.address, result, recv.nbytes) if recv else []
             enqueue = in_turn([*before, room.executor.bind(layout, pointers), *after])
         if len(self._calls) == _CALLS_REMEMBERED:
             del self._calls[next(iter(self._calls))]
         self._calls[call] = enqueue, room.executor
 
-    def fitting(self, plan: Plan, size: int, dtype: str, geometry: Geometry) -> Geometry:
+    def fitting(self, launch: Launch) -> Launch:
         """For a geometry that was tuned at another size: without its split, if that is not sound at this one."""
         try:
-            self._vetted(plan, size, dtype, geometry).admit(size, geometry.split)
+            self._vetted(launch).admit(launch.size, launch.geometry.split)
         except UnsoundSizeError:
-            return replace(geometry, split=1)
-        return geometry
+            return launch._replace(geometry=replace(launch.geometry, split=1))
+        return launch
 
-    def _vetted(self, plan: Plan, size: int, dtype: str, geometry: Geometry) -> Coverage:
-        if plan.digest not in self._coverage:
-            self._require_same_call(plan, size, dtype, geometry)  # or one rank could refuse, and its peers wait
-            self._coverage[plan.digest] = vetted(plan)
-        return self._coverage[plan.digest]
+    def _vetted(self, launch: Launch) -> Coverage:
+        if launch.plan.digest not in self._coverage:
+            self._require_same_call(launch)  # or one rank could refuse, and its peers wait
+            self._coverage[launch.plan.digest] = vetted(launch.plan)
+        return self._coverage[launch.plan.digest]
 
-    def _require_same_call(self, plan: Plan, size: int, dtype: str, geometry: Geometry) -> None:
-        own = f"{plan.name} ({plan.digest[:8]}) on {size} bytes of {dtype} with {geometry}"
-        calls = all_gather(self._group.transport, own)
+    def _require_same_call(self, launch: Launch) -> None:
+        calls = all_gather(self._group.transport, str(launch))
         if odd := [rank for rank, call in enumerate(calls) if call != calls[0]]:
             raise UsageError(
                 f"Every rank must make the same call. Rank 0 runs {calls[0]}, and rank {odd[0]} {calls[odd[0]]}."
             )
 
-    def _room(self, plan: Plan, size: int, dtype: str, geometry: Geometry) -> tuple[CompiledProgram, _Room]:
+    def _room(self, launch: Launch) -> tuple[CompiledProgram, _Room]:
+        plan, geometry, reduction, dtype, size = launch
         layout, transport = Layout.of(plan, size), self._group.transport
-        coverage = self._vetted(plan, size, dtype, geometry)
+        coverage = self._vetted(launch)
         checked = coverage.admit(size, geometry.split)
-        key = plan.digest, dtype, geometry, checked.safeguards, coverage.may_leave_spare_signals(size) and size
+        own_counters = coverage.may_leave_spare_signals(size) and size
+        key = plan.digest, dtype, reduction, geometry, checked.safeguards, own_counters
         compiled, rooms = self._programs.get(key, (None, []))
         if compiled and rooms[-1].capacity.part_bytes >= layout.part_bytes:
             return compiled, rooms[-1]
-        self._require_same_call(plan, size, dtype, geometry)
+        self._require_same_call(launch)
         if not compiled:
             hosts = range(plan.ranks) if transport.size > 1 else [0] * plan.ranks
-            program = lower(plan, Topology(tuple(hosts), self._group.islands), checked, sizes_vary=True)
+            program = lower(plan, Topology(tuple(hosts), self._group.islands), checked, sizes_vary=True, op=reduction)
             compiled = CompiledProgram(program, dtype, geometry, self._group)
         parts = collective_of(plan).parts_in_message(plan.ranks)
         capacity = Layout.of(plan, parts * max(_LEAST_CAPACITY, 1 << (layout.part_bytes - 1).bit_length()))
@@ -151,8 +170,15 @@ class PreparedCalls:
                 runtime.free(address)
 
 
-def _usable_directly(plan: Plan, layout: Layout, rank: int, buffer: Buffer, send: Tensor, recv: Tensor) -> int | None:
+def _usable_directly(
+    plan: Plan, layout: Layout, rank: int, buffer: Buffer, send: Tensor | None, recv: Tensor | None
+) -> int | None:
     """The caller's memory that can serve as one of the plan's buffers. Only `recv` may change."""
+    if not send or not recv:
+        if len(held_buffers(plan)) == 1:
+            return recv.address if recv and recv.nbytes == layout.buffer_bytes(buffer) else None
+        tensor = recv if buffer is Buffer.OUTPUT else None if plan.stores_to_input else send
+        return tensor.address if tensor else None
     apart = send.address + send.nbytes <= recv.address or recv.address + recv.nbytes <= send.address
     if len(held_buffers(plan)) == 2:
         if buffer is Buffer.OUTPUT:

@@ -19,6 +19,7 @@ class Membership:
         with explained_cuda_errors(), cupy.cuda.Device(device):
             self.transport = NcclTransport(rank, size, unique_id, deadline_s)
             self.group = CudaGroup(self.transport, node, self.transport.nccl)
+            self.token = cupy.empty(1, "int32")  # a barrier is an allreduce of this
         self.calls = PreparedCalls(self.group, deadline_s)
 
     def leave(self) -> None:

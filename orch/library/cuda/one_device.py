@@ -3,9 +3,11 @@
 from typing import Any
 
 import cupy
+from cupy.cuda import runtime
 
-from orch.library.cuda.calls import PreparedCalls
+from orch.library.cuda.calls import Launch, PreparedCalls
 from orch.library.tensors import is_torch, on_device, stream_handle
+from orch.plans.collectives import receivers_of
 from orch.plans.ir import Plan
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import relaxed_capture
@@ -19,7 +21,7 @@ _prepared: dict[
 
 
 def execute_on_device(
-    plan: Plan, inputs: list[Any], shape: tuple[int, ...], geometry: Geometry, stream: Any
+    plan: Plan, inputs: list[Any], shape: tuple[int, ...], geometry: Geometry, op: str, stream: Any
 ) -> list[Any]:
     sends = [on_device(array, "inputs") for array in inputs]
     device = sends[0].device
@@ -28,12 +30,15 @@ def execute_on_device(
         if not sends[0].nbytes:
             return outputs
         recvs = [on_device(array, "outputs") for array in outputs]
-        handle = stream_handle(stream, inputs[0], device)
+        handle = stream_handle(stream, is_torch(inputs[0]), device)
         if (device, handle) not in _prepared:
             with relaxed_capture():
                 _prepared[device, handle] = PreparedCalls(CudaGroup(Alone(), ""), _DEADLINE_SECONDS)
-        calls, call = _prepared[device, handle], (plan.digest, geometry, *sends, *recvs)
+        calls, call = _prepared[device, handle], (plan.digest, geometry, op, *sends, *recvs)
         if not calls.repeat(call, handle):
-            calls.prepare(call, plan, geometry, sends, recvs)
+            size = max(sends[0].nbytes, recvs[0].nbytes)
+            calls.prepare(call, Launch(plan, geometry, op, sends[0].dtype.carrier.name, size), sends, recvs)
             calls.repeat(call, handle)
+        for rank in set(range(plan.ranks)).difference(receivers_of(plan)):
+            runtime.memsetAsync(recvs[rank].address, 0, recvs[rank].nbytes, handle)
     return outputs

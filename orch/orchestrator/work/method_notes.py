@@ -6,6 +6,7 @@ from orch.orchestrator.cluster.group import AgentGroup
 from orch.phrases import counted
 from orch.plans.ir import Plan, Post
 from orch.plans.lowering.program import Program
+from orch.plans.lowering.reduction import AVERAGE
 from orch.plans.op_catalog import FORMS
 from orch.records import Trial
 from orch.settings import Settings
@@ -61,6 +62,8 @@ def _how_it_ran(program: Program, on_gpu: bool) -> list[str]:
             notes.append("Across islands, each pipeline ran as a single round.")
     if any(end.kind == "island" for op in program.ops() if isinstance(op, Post) for end in op.counters):
         notes.append("Times include a barrier among each island's agents, which orch added.")
+    if AVERAGE in names:
+        notes.append("Times include the pass that divides each sum by the number of ranks.")
     if on_gpu and (fenced := sorted(program.fenced_ops & names)):
         notes.append(f"orch fenced {', '.join(fenced)} wherever earlier stores could depend on it.")
     return notes

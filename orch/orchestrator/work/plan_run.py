@@ -3,11 +3,12 @@
 from functools import cached_property
 from typing import Self
 
+from orch.dtypes import require_reducible
 from orch.errors import UsageError
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.work.interface import AttemptContext
 from orch.plans.checker.verdict import Checked, examine
-from orch.plans.collectives import collective_of
+from orch.plans.collectives import chosen_reduction, collective_of
 from orch.plans.formats.loader import parse_plan
 from orch.plans.ir import Plan
 from orch.plans.ranges import require_in_range
@@ -21,6 +22,12 @@ def require_ranks(plan: Plan, gpus: int | None) -> None:
             f"{plan.origin}: the plan has {plan.ranks} ranks in its 'gpus' list, but --gpus is {gpus}. "
             f"Use --gpus {plan.ranks}, or a plan written for {gpus}."
         )
+
+
+def require_runnable(plan: Plan, settings: Settings) -> None:
+    if collective_of(plan).reduces:
+        require_reducible(settings.dtype, plan.collective)
+    chosen_reduction(plan, settings.op)
 
 
 class PlanRun:
@@ -38,7 +45,7 @@ class PlanRun:
         return examine(self.subject) if self.settings.check else None
 
     def vet(self) -> Report | None:
-        collective_of(self.subject)
+        require_runnable(self.subject, self.settings)
         if not self._checked:
             require_in_range(self.subject)
         return self._checked.report if self._checked else None

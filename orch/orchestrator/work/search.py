@@ -17,9 +17,9 @@ from orch.db.values import Subject
 from orch.errors import OrchError, UsageError
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.work.interface import AttemptContext
-from orch.orchestrator.work.plan_run import require_ranks
+from orch.orchestrator.work.plan_run import require_ranks, require_runnable
 from orch.orchestrator.work.sweep_sizes import tuning_sizes
-from orch.plans.collectives import COLLECTIVES, collective_name, collective_of
+from orch.plans.collectives import COLLECTIVES, collective_name
 from orch.plans.formats.loader import PlanLike, as_plan, parse_plan
 from orch.plans.ir import Plan
 from orch.records import Run, Trial
@@ -64,7 +64,7 @@ class Search:
     def vet(self) -> None:
         """A plan with a fault only loses."""
         for plan in self.plans.values():
-            collective_of(plan)
+            require_runnable(plan, self.settings)
 
     def require_fit(self, placement: Placement) -> None:
         self.candidates(placement)

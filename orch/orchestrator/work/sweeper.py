@@ -76,7 +76,7 @@ class Sweeper:
             trials = patiently(lambda: stored_trials(writer.database, group.setting, tuned))
             choices = {size: best_trial(trials, size, settings.dtype) for size in sizes}
             choices |= {size: None for size, trial in choices.items() if trial and self._admit(size, trial.split)}
-            program = lower(plan, group.topology, self._checked)
+            program = lower(plan, group.topology, self._checked, op=settings.op)
             done = writer.placed(group.agents, group.setting)
             writer.describe(notes=method_notes(program, group, settings, with_nccl, choices))
             if done:

@@ -101,7 +101,8 @@ class Tuner:
         for digest, plan in self._plans.items():
             if self._checked[digest].report.verdict != "error":
                 try:
-                    self._group.call(Agent.load, lower(plan, self._group.topology, self._checked[digest]))
+                    program = lower(plan, self._group.topology, self._checked[digest], op=self._settings.op)
+                    self._group.call(Agent.load, program)
                 except UnsupportedError as error:
                     self._unlowered[digest] = str(error)
 

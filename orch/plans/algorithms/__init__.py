@@ -1,25 +1,23 @@
-"""The built-in algorithms. Each is written as v2 JSON and read back, like any other plan."""
+"""The built-in algorithms, written on the public builder."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from orch.errors import UsageError
-from orch.plans.algorithms import allgather, allreduce, permutations, reducescatter
-from orch.plans.algorithms.builder import Lane
-from orch.plans.collectives import COLLECTIVES, require_collective
-from orch.plans.formats.loader import parse_plan
-from orch.plans.formats.v2_writer import write_v2
-from orch.plans.ir import USER_BUFFERS, Buffer, Plan, RankSpec, Share, Transfer
+from orch.plans.algorithms import allgather, allreduce, permutations, reducescatter, rooted
+from orch.plans.algorithms.cluster import Cluster
+from orch.plans.builder.authoring import Builder
+from orch.plans.collectives import require_collective
+from orch.plans.ir import Plan
 
 MOST_RANKS = 64
-_MOST_LANES = 8
-_LANES_IN_ALL = 128  # so that a plan's ranks can share one GPU
 
 
 class Algorithm(NamedTuple):
     collective: str
     name: str
-    write: Callable[[Lane], None]
+    write: Callable[[Cluster], Builder]
     summary: str
 
 
@@ -38,6 +36,14 @@ ALGORITHMS = (
     Algorithm("alltoall", "direct", permutations.alltoall_direct, "stores into every peer's output"),
     Algorithm("alltoall", "packet", permutations.alltoall_packet, "one round of packets"),
     Algorithm("sendrecv", "direct", permutations.sendrecv, "stores into the next rank's output"),
+    Algorithm("broadcast", "direct", rooted.broadcast_direct, "each peer loads a chunk and stores it to the rest"),
+    Algorithm("broadcast", "packet", rooted.broadcast_packet, "one round of packets"),
+    Algorithm("reduce", "direct", rooted.reduce_direct, "each rank sums a chunk and stores it to the root"),
+    Algorithm("reduce", "packet", rooted.reduce_packet, "one round of packets"),
+    Algorithm("gather", "direct", rooted.gather, "stores into the root's output"),
+    Algorithm("gather", "packet", partial(rooted.gather, via="packet"), "one round of packets"),
+    Algorithm("scatter", "direct", rooted.scatter, "stores into every rank's output"),
+    Algorithm("scatter", "packet", partial(rooted.scatter, via="packet"), "one round of packets"),
 )
 
 
@@ -46,7 +52,7 @@ def algorithms_for(collective: str) -> dict[str, Algorithm]:
     return {algorithm.name: algorithm for algorithm in ALGORITHMS if algorithm.collective == name}
 
 
-def new_plan(collective: str, gpus: int, algo: str | None = None, nodes: int | None = None) -> Plan:
+def new_plan(collective: str, gpus: int, algo: str | None = None, nodes: int | None = None, *, root: int = 0) -> Plan:
     """A built-in plan. Its JSON is its `source`."""
     choices = algorithms_for(collective)
     name = (algo or ("hierarchical" if (nodes or 1) > 1 and "hierarchical" in choices else "direct")).lower()
@@ -58,36 +64,15 @@ def new_plan(collective: str, gpus: int, algo: str | None = None, nodes: int | N
         nodes = next(count for count in range(2, gpus + 1) if gpus % count == 0) if name == "hierarchical" else 1
     if nodes < 1 or gpus % nodes:
         raise UsageError(f"{gpus} ranks do not spread evenly over {nodes} nodes. Give a --nodes that divides --gpus.")
-    plan = _build(choices[name], gpus, nodes)
-    return parse_plan(write_v2(plan), plan.name)
+    algorithm = choices[name]
+    builder = algorithm.write(Cluster(algorithm.collective, gpus, nodes, root))
+    shape = f"{nodes}x{gpus // nodes}" if name == "hierarchical" else f"n{gpus}"
+    builder.name = f"{algorithm.collective}_{name}_{shape}{f'_root{root}' if root else ''}"
+    return builder.plan()
 
 
 def single_rank_plan(collective: str) -> Plan:
     """On one rank, every collective is a copy."""
-    copy = Algorithm(collective, "copy", lambda lane: lane.copy(lane.input(), lane.output()), "")
-    return parse_plan(write_v2(_build(copy, 1, 1)), collective)
-
-
-def _build(algorithm: Algorithm, ranks: int, nodes: int) -> Plan:
-    count = min(_MOST_LANES, _LANES_IN_ALL // ranks)
-    lanes = [Lane(rank, ranks, nodes, Share(position, count)) for rank in range(ranks) for position in range(count)]
-    for lane in lanes:
-        algorithm.write(lane)
-    blocks = tuple(block for lane in lanes for block in lane.blocks())
-    lengths = dict.fromkeys(Buffer, 0)
-    for move in (move for block in blocks for op in block.ops if isinstance(op, Transfer) for move in op.moves):
-        for _, buffer, chunk in move.operands:
-            lengths[buffer] = max(lengths[buffer], chunk + move.chunks)
-    collective = COLLECTIVES[algorithm.collective]
-    per_part = max(lengths[buffer] // collective.parts(buffer, ranks) for buffer in USER_BUFFERS)
-    inputs, outputs = (per_part * collective.parts(buffer, ranks) for buffer in USER_BUFFERS)
-    shape = f"{nodes}x{ranks // nodes}" if algorithm.name == "hierarchical" else f"n{ranks}"
-    return Plan(
-        name=f"{collective.name}_{algorithm.name}_{shape}",
-        collective=collective.name,
-        inplace=not (lengths[Buffer.INPUT] and lengths[Buffer.OUTPUT]),
-        specs=(RankSpec(inputs, outputs, lengths[Buffer.SCRATCH] + lengths[Buffer.PACKETS]),) * ranks,
-        blocks=blocks,
-        protocol="LL" if lengths[Buffer.PACKETS] else "Simple",
-        double_scratch=bool(lengths[Buffer.PACKETS]),
-    )
+    b = Cluster(collective, 1, 1, 0).builder(name=f"{collective}_copy_n1")
+    b.copy(b.input[0], b.output[0])
+    return b.plan()

@@ -1,34 +1,37 @@
 """Allgather, in place."""
 
-from orch.plans.algorithms.builder import Lane, output_of, packets_of
+from orch.plans.algorithms.cluster import Cluster
+from orch.plans.builder.authoring import Builder
 
 
-def direct(lane: Lane) -> None:
+def direct(on: Cluster) -> Builder:
     """Each rank stores its part straight into its peers' outputs."""
-    lane.handshake(lane.peers, relaxed=True)
-    lane.put((lane.output(lane.rank), output_of(peer, lane.rank)) for peer in lane.peers)
-    lane.handshake(lane.peers)
+    b = on.builder(inplace=True)
+    for rank in on.ranks:
+        b.copy(b.output[rank, rank], [b.output[peer, rank] for peer in on.peers(rank)])
+    return b
 
 
-def packet(lane: Lane) -> None:
+def packet(on: Cluster) -> Builder:
     """Each rank sends its part to all as packets."""
-    lane.put((lane.output(lane.rank), packets_of(peer, lane.rank)) for peer in lane.peers)
-    unpack_from_peers(lane)
+    b = on.builder(inplace=True, via="packet")
+    for rank in on.ranks:
+        b.copy(b.output[rank, rank], [b.scratch[peer, rank] for peer in on.peers(rank)])
+    return unpack_from_peers(b)
 
 
-def ring(lane: Lane) -> None:
+def ring(on: Cluster) -> Builder:
     """Each part travels round the ring."""
-    lane.signal([lane.previous], relaxed=True)
-    lane.wait([lane.next], relaxed=True)
-    for step in range(lane.ranks - 1):
-        chunk = (lane.rank - step) % lane.ranks
-        lane.put([(lane.output(chunk), output_of(lane.next, chunk))])
-        lane.signal([lane.next])
-        lane.wait([lane.previous])
+    b = on.builder(inplace=True)
+    for part in on.ranks:
+        for rank in on.peers(part):
+            b.copy(b.output[rank - 1, part], b.output[rank, part])
+    return b
 
 
-def unpack_from_peers(lane: Lane) -> None:
+def unpack_from_peers(b: Builder) -> Builder:
     """The lower ranks' packets and the higher ranks' are unpacked side by side, beside the sending."""
-    for first, last in ((0, lane.rank), (lane.rank + 1, lane.ranks)):
-        lane.new_block()
-        lane.copy(lane.packets(first), lane.output(first), chunks=last - first)
+    for rank in range(b.gpus):
+        for block, senders in enumerate((slice(0, rank), slice(rank + 1, b.gpus)), start=1):
+            b.copy(b.scratch[rank, senders], b.output[rank, senders], block=block)
+    return b

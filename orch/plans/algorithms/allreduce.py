@@ -1,70 +1,60 @@
 """Allreduce, in place."""
 
-from orch.plans.algorithms.builder import Lane, input_of, packets_of, scratch_of
+from orch.plans.algorithms.cluster import Cluster
+from orch.plans.builder.authoring import Builder
 
 
-def direct(lane: Lane) -> None:
-    """Each rank sums one chunk straight from its peers' inputs, and stores it back to all."""
-    owned = [input_of(rank, lane.rank) for rank in (lane.rank, *lane.peers)]
-    lane.handshake(lane.peers, relaxed=True)
-    lane.reduce(owned, owned)
-    lane.handshake(lane.peers)
+def direct(on: Cluster, via: str = "memory") -> Builder:
+    """Each rank sums one chunk of every input, and stores it back to all."""
+    b = on.builder(chunks=on.gpus, inplace=True, via=via)
+    for rank in on.ranks:
+        owned = [b.input[holder, rank] for holder in (rank, *on.peers(rank))]
+        b.reduce(owned, owned)
+    return b
 
 
-def oneshot(lane: Lane) -> None:
+def twoshot(on: Cluster) -> Builder:
+    return direct(on, "packet")
+
+
+def oneshot(on: Cluster) -> Builder:
     """Every rank sends its whole input to all as packets. Ranks may round a sum differently."""
-    lane.put((lane.input(), packets_of(peer, lane.rank)) for peer in lane.peers)
-    lane.reduce([lane.input(), *map(lane.packets, lane.peers)], [lane.input()])
+    b = on.builder(inplace=True, via="packet")
+    for rank in on.ranks:
+        b.copy(b.input[rank], [b.scratch[peer, rank] for peer in on.peers(rank)])
+    for rank in on.ranks:
+        b.reduce([b.input[rank], *(b.scratch[rank, peer] for peer in on.peers(rank))], b.input[rank])
+    return b
 
 
-def twoshot(lane: Lane) -> None:
-    """A reduce-scatter of packets, then an allgather of packets."""
-    rank, ranks = lane.rank, lane.ranks
-    lane.put((lane.input(peer), packets_of(peer, rank)) for peer in lane.peers)
-    lane.reduce(
-        [lane.input(rank), *map(lane.packets, lane.peers)],
-        [lane.input(rank), *(packets_of(peer, ranks + rank) for peer in lane.peers)],
-    )
-    lane.copy(lane.packets(ranks), lane.input(0), chunks=rank)
-    lane.copy(lane.packets(ranks + rank + 1), lane.input(rank + 1), chunks=ranks - rank - 1)
-
-
-def ring(lane: Lane) -> None:
+def ring(on: Cluster) -> Builder:
     """Partial sums travel once round the ring, and finished chunks once more."""
-    steps = lane.ranks - 1
-    for step in range(steps):
-        chunk = (lane.previous - step) % lane.ranks
-        lane.signal([lane.next], relaxed=step == 0)
-        lane.wait([lane.previous], relaxed=step == 0)
-        finished = [input_of(lane.next, chunk)] if step == steps - 1 else []
-        lane.reduce([lane.input(chunk), input_of(lane.previous, chunk)], [lane.input(chunk), *finished])
-    lane.signal([lane.next], link=1)
-
-    # A second block keeps eight ranks within MSCCL++'s 64 ops a block.
-    lane.new_block()
-    lane.wait([lane.previous], link=1)
-    for step in range(steps - 1):
-        chunk = (lane.rank - step) % lane.ranks
-        lane.put([(lane.input(chunk), input_of(lane.next, chunk))])
-        lane.signal([lane.next], link=2)
-        lane.wait([lane.previous], link=2)
+    b, n = on.builder(chunks=on.gpus, inplace=True), on.gpus
+    for chunk in on.ranks:
+        for rank in on.peers(chunk):
+            holders = [rank, chunk] if (rank + 1) % n == chunk else [rank]
+            b.reduce([b.input[rank, chunk], b.input[rank - 1, chunk]], [b.input[each, chunk] for each in holders])
+        for rank in on.peers(chunk)[:-1]:
+            # A second block keeps eight ranks within MSCCL++'s 64 ops a block.
+            b.copy(b.input[rank - 1, chunk], b.input[rank, chunk], block=1)
+    return b
 
 
-def hierarchical(lane: Lane) -> None:
+def hierarchical(on: Cluster) -> Builder:
     """A reduce-scatter in each node, one exchange between nodes, and an allgather in each node."""
-    per_node = lane.ranks // lane.nodes
-    node, chunk = divmod(lane.rank, per_node)
-    neighbours = [peer for peer in lane.peers if peer // per_node == node]
-    counterparts = [peer for peer in lane.peers if peer % per_node == chunk]
-    owned = [input_of(rank, chunk) for rank in (lane.rank, *neighbours)]
-
-    lane.signal(counterparts, kind="port")
-    lane.handshake(neighbours, relaxed=True)
-    if neighbours:
-        lane.reduce(owned, [lane.input(chunk)])
-    lane.wait(counterparts, kind="port")
-    lane.put_through_ports((lane.input(chunk), scratch_of(peer, node)) for peer in counterparts)
-    lane.wait(counterparts, kind="port")
-    # Every node adds in the same order, so all get the same bits.
-    lane.reduce([lane.input(chunk) if other == node else lane.scratch(other) for other in range(lane.nodes)], owned)
-    lane.handshake(neighbours)
+    per_node = on.gpus // on.nodes
+    b = on.builder(chunks=per_node, inplace=True)
+    owned = {
+        rank: [
+            b.input[each, rank % per_node] for each in (rank, *on.peers(rank)) if each // per_node == rank // per_node
+        ]
+        for rank in on.ranks
+    }
+    for rank, (own, *_) in owned.items():
+        b.reduce(owned[rank], own)
+        counterparts = [peer for peer in on.peers(rank) if peer % per_node == rank % per_node]
+        b.copy(own, [b.scratch[peer, rank // per_node] for peer in counterparts], via="port")
+    for rank, (own, *_) in owned.items():
+        # Every node adds in the same order, so all get the same bits.
+        b.reduce([own if node == rank // per_node else b.scratch[rank, node] for node in range(on.nodes)], owned[rank])
+    return b

@@ -1,29 +1,32 @@
 """Alltoall and sendrecv, out of place."""
 
 from orch.plans.algorithms.allgather import unpack_from_peers
-from orch.plans.algorithms.builder import Lane, output_of, packets_of
+from orch.plans.algorithms.cluster import Cluster
+from orch.plans.builder.authoring import Builder
 
 
-def alltoall_direct(lane: Lane) -> None:
+def alltoall_direct(on: Cluster) -> Builder:
     """Each rank stores every part straight into its receiver's output."""
-    lane.signal(lane.peers, relaxed=True)
-    lane.copy(lane.input(lane.rank), lane.output(lane.rank))
-    lane.wait(lane.peers, relaxed=True)
-    lane.put((lane.input(peer), output_of(peer, lane.rank)) for peer in lane.peers)
-    lane.handshake(lane.peers)
+    b = on.builder()
+    for rank in on.ranks:
+        for receiver in on.ranks:
+            b.copy(b.input[rank, receiver], b.output[receiver, rank])
+    return b
 
 
-def alltoall_packet(lane: Lane) -> None:
+def alltoall_packet(on: Cluster) -> Builder:
     """Each rank sends every part to its receiver as packets."""
-    lane.put((lane.input(peer), packets_of(peer, lane.rank)) for peer in lane.peers)
-    lane.copy(lane.input(lane.rank), lane.output(lane.rank))
-    unpack_from_peers(lane)
+    b = on.builder(via="packet")
+    for rank in on.ranks:
+        for peer in on.peers(rank):
+            b.copy(b.input[rank, peer], b.scratch[peer, rank])
+        b.copy(b.input[rank, rank], b.output[rank, rank])
+    return unpack_from_peers(b)
 
 
-def sendrecv(lane: Lane) -> None:
+def sendrecv(on: Cluster) -> Builder:
     """Each rank stores its input in the next rank's output."""
-    lane.signal([lane.previous], relaxed=True)
-    lane.wait([lane.next], relaxed=True)
-    lane.put([(lane.input(), output_of(lane.next))])
-    lane.signal([lane.next])
-    lane.wait([lane.previous])
+    b = on.builder()
+    for rank in on.ranks:
+        b.copy(b.input[rank - 1], b.output[rank])
+    return b

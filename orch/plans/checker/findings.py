@@ -104,6 +104,7 @@ class Findings:
                     message=message,
                     ranks=tuple(ranks),
                     size_bytes=occasion and occasion.size_bytes,
+                    source=(site and site.source) or None,
                 )
             )
         return sorted(findings, key=lambda f: ERROR_KINDS.index(f.kind) if f.kind in ERROR_KINDS else len(ERROR_KINDS))

@@ -52,10 +52,10 @@ def _expected(walk: Walk, memory: Memory, shift: int) -> Iterator[tuple[Region, 
     collective, part_bytes = COLLECTIVES[plan.collective], chunks_per_part(plan) * walk.chunk_bytes
     parts = collective.parts(Buffer.OUTPUT, plan.ranks)
     at_once = 1 if collective.input_per_rank else parts  # whole inputs, in rank order, are one value
-    for rank in range(plan.ranks):
+    for rank in collective.receivers(plan.ranks, plan.root):
         space, start = walk.address(Operand(rank, Buffer.OUTPUT, 0))
         for part in range(0, parts, at_once):
-            senders, input_part = collective.contributors(plan.ranks, rank, part, shift)
+            senders, input_part = collective.contributors(plan, rank, part, shift)
             first, origin = start + part * part_bytes, senders[0] * memory.input_bytes + input_part * part_bytes
             yield (space, first, first + at_once * part_bytes), ((INPUTS, origin - first, (1 << len(senders)) - 1),)
 

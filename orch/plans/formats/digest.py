@@ -34,6 +34,8 @@ def digest_of(plan: Plan) -> str:
         "digest": "",
         "source": b"",
     }
+    if plan.root:
+        form["root"] = plan.root
     return hashlib.sha256(msgspec.msgpack.encode(form)).hexdigest()
 
 

@@ -9,8 +9,10 @@ from orch.gc_pause import collector_paused
 from orch.plans.formats.digest import digest_of
 from orch.plans.formats.document import JsonObject, parse_document, read_file
 from orch.plans.formats.limits import MAX_OPS, MAX_RANKS
+from orch.plans.formats.roots import read_root
 from orch.plans.formats.v1 import read_v1
 from orch.plans.formats.v2 import read_v2
+from orch.plans.formats.v2_writer import write_v2
 from orch.plans.ir import Plan
 
 PlanLike = Plan | str | os.PathLike[str]
@@ -37,7 +39,13 @@ def parse_plan(data: bytes, origin: str) -> Plan:
     if "input_chunks" not in gpus[0] and "inputChunks" not in gpus[0]:
         raise gpus[0].error("it has neither 'input_chunks' (v2) nor 'inputChunks' (v1). Is this an MSCCL++ plan?")
     plan = (read_v2 if "input_chunks" in gpus[0] else read_v1)(root, gpus)
+    plan = replace(plan, root=read_root(root, plan))
     return replace(plan, origin=origin, source=data, digest=digest_of(plan))
+
+
+def reread(plan: Plan, origin: str) -> Plan:
+    """A plan that orch made goes through JSON, so that the queue and the agents get exactly what was checked."""
+    return parse_plan(write_v2(plan, source_lines=True), origin)
 
 
 def _count_ops(gpus: list[Any]) -> int:

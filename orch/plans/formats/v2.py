@@ -1,5 +1,6 @@
 """Reads the v2 dialect, which current MSCCL++ writes."""
 
+import re
 from collections import defaultdict
 from typing import TypeVar
 
@@ -43,6 +44,7 @@ _LINK_TYPES = ("memory", "port")
 _CHANNEL_TYPES = (*_LINK_TYPES, "switch")
 _CONTROL_OPS = ("nop", "barrier", "signal", "wait", "rlxsignal", "rlxwait", "flush", "sem_release", "sem_acquire")
 _OPS = dict.fromkeys((*_CONTROL_OPS, *FORMS, "pipeline"))
+_SOURCE_LINE = re.compile(r".{1,4096}:\d{1,9}")
 _PLAIN_NOP = {"name": "nop"}
 _REACH_KEYS = {"local": "type", "remote": "buffer_id", "group": "switch_channel_id"}
 
@@ -125,7 +127,7 @@ class _BlockReader:
                 ops.append(Nop(site, "nop"))
                 continue
             node = JsonObject(item, f"{self._block.place}, op {position}")
-            name = node.choice("name", _OPS, what="op")
+            name, site = node.choice("name", _OPS, what="op"), _with_source(site, node)
             ops.append(self._pipeline(node, site) if name == "pipeline" else self._op(node, site, name))
         return Block(self._rank.rank, tuple(ops))
 
@@ -139,7 +141,7 @@ class _BlockReader:
             name = inner.choice("name", _OPS, what="op")
             if name == "pipeline":
                 raise inner.error("pipelines do not nest. Move its ops into the outer pipeline.")
-            ops.append(self._op(inner, site._replace(inner=position), name))
+            ops.append(self._op(inner, _with_source(site._replace(inner=position), inner), name))
         return Pipeline(site, "pipeline", unit, context.number("num_chunks", least=1, most=MAX_CHUNKS), tuple(ops))
 
     def _op(self, node: JsonObject, site: Site, name: str) -> SimpleOp:
@@ -225,6 +227,14 @@ class _BlockReader:
         index = entry.number("index")
         operands = [Operand(rank, buffer, index) for rank in ranks]
         return [as_packets(entry, operand) for operand in operands] if role.packed else operands
+
+
+def _with_source(site: Site, node: JsonObject) -> Site:
+    """Another tool's 'source' key is ignored, like any extra key."""
+    source = node.members.get("source")
+    if isinstance(source, str) and _SOURCE_LINE.fullmatch(source) and source.isprintable():
+        return site._replace(source=source)
+    return site
 
 
 def _joined(node: JsonObject, entries: list[tuple[list[Operand], int]]) -> tuple[list[Operand], int]:

@@ -1,11 +1,14 @@
 """Writes any plan as v2 JSON, as current MSCCL++ reads it."""
 
 import json
+import os
 from collections import Counter as Tally
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from orch.files import write_file
+from orch.plans.collectives import recorded_root
 from orch.plans.formats.shared_keys import far_end
 from orch.plans.ir import (
     WHOLE,
@@ -31,13 +34,19 @@ _LETTERS = {buffer: letter for letter, buffer in BUFFER_LETTERS.items()} | {Buff
 _LISTS_OVER_LINES = ("gpus", "threadblocks", "ops")
 
 
-def write_v2(plan: Plan) -> bytes:
-    ranks = [_RankWriter(rank, counts) for rank, counts in enumerate(_link_counts(plan))]
+def save_v2(plan: Plan, path: str | os.PathLike[str]) -> None:
+    write_file(path, write_v2(plan))
+
+
+def write_v2(plan: Plan, *, source_lines: bool = False) -> bytes:
+    """Source lines are for orch's own copy. In a file that is handed on, they would go stale."""
+    ranks = [_RankWriter(rank, counts, source_lines) for rank, counts in enumerate(_link_counts(plan))]
     for block in plan.blocks:
         ranks[block.rank].add(block)
     document = {
         "name": plan.name,
         "collective": plan.collective,
+        **({} if recorded_root(plan) is None else {"root": plan.root}),
         "protocol": plan.protocol,
         "inplace": plan.inplace,
         "reuse_resources": plan.reuse_resources,
@@ -91,8 +100,8 @@ class _Table(dict[Any, int]):
 
 
 class _RankWriter:
-    def __init__(self, rank: int, link_counts: Tally[tuple[str, int]]) -> None:
-        self.rank = rank
+    def __init__(self, rank: int, link_counts: Tally[tuple[str, int]], source_lines: bool) -> None:
+        self.rank, self.source_lines = rank, source_lines
         self.links: dict[str, dict[Counter, int]] = defaultdict(dict)
         for (kind, peer), count in sorted(link_counts.items()):
             for number in range(count):
@@ -145,6 +154,12 @@ class _BlockWriter:
         }
 
     def _ops(self, op: Op) -> Iterator[Json]:
+        for written in self._spelled(op):
+            if op.site.source and self._rank.source_lines:
+                written["source"] = op.site.source
+            yield written
+
+    def _spelled(self, op: Op) -> Iterator[Json]:
         if isinstance(op, Pipeline):
             inner = [written for member in op.ops for written in self._ops(member)]
             yield {"name": op.name, "iter_context": {"unit_size": op.unit_bytes, "num_chunks": op.chunks}, "ops": inner}

@@ -5,24 +5,33 @@ from orch.gc_pause import collector_paused
 from orch.plans.checker.limits import OverBudgetError
 from orch.plans.checker.safeguards import Safeguards
 from orch.plans.checker.verdict import Checked, examine
+from orch.plans.collectives import chosen_reduction
 from orch.plans.ir import Block, Counter, Plan, Post, Site, Take
 from orch.plans.lowering.phases import assign_phases
 from orch.plans.lowering.program import Exchange, Phase, Program, Topology
+from orch.plans.lowering.reduction import with_reduction
 from orch.plans.lowering.staging import Staging
 from orch.plans.ranges import require_in_range
 
 
 @collector_paused()
-def lower(plan: Plan, topology: Topology, checked: Checked | None, *, sizes_vary: bool = False) -> Program:
+def lower(
+    plan: Plan, topology: Topology, checked: Checked | None, *, sizes_vary: bool = False, op: str | None = None
+) -> Program:
     """Without `checked`, orch adds every safeguard that a real plan has been seen to need."""
     require_in_range(plan)
+    reduction = chosen_reduction(plan, op)
     if len(set(topology.island_of_agent)) > 1:
-        return _across_islands(plan, topology, checked or examine(plan))
+        return with_reduction(_across_islands(plan, topology, checked or examine(plan)), reduction)
+    return with_reduction(_on_one_island(plan, topology, checked, sizes_vary), reduction)
+
+
+def _on_one_island(plan: Plan, topology: Topology, checked: Checked | None, sizes_vary: bool) -> Program:
     safeguards = checked.safeguards if checked else Safeguards()
     barrier = island_barrier(topology)
     before = barrier if safeguards.entry_barrier or (sizes_vary and safeguards.resize_barrier) else ()
     after = barrier if safeguards.exit_barrier else ()
-    return Program(plan, topology, (*before, Phase(plan.blocks), *after), safeguards.fenced_ops)
+    return Program(plan, topology, (*before, Phase(plan.blocks), *after), safeguards.fenced_ops, plan.reduction)
 
 
 def _across_islands(plan: Plan, topology: Topology, checked: Checked) -> Program:
@@ -45,7 +54,7 @@ def _across_islands(plan: Plan, topology: Topology, checked: Checked) -> Program
         phase = staging.phase(number)
         for part in ([phase] if phase.blocks else [], staging.crossing(number)):
             stages += [*part, *barrier] if part else []
-    return Program(plan, topology, tuple(stages), phased.fenced_ops)
+    return Program(plan, topology, tuple(stages), phased.fenced_ops, plan.reduction)
 
 
 def island_barrier(topology: Topology) -> tuple[Phase, ...]:

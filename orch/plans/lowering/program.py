@@ -53,6 +53,7 @@ class Program(Struct, frozen=True, dict=True):
     topology: Topology
     stages: tuple[Phase | Exchange, ...]
     fenced_ops: frozenset[str]
+    reduction: str  # as chosen at the call
 
     @property
     def exchanges(self) -> list[Exchange]:

@@ -15,10 +15,11 @@ from orch.plans.collectives import held_buffers, storage
 from orch.plans.ir import USER_BUFFERS, Barrier, Block, Buffer, Counter, Move, Operand, Post, SimpleOp, Take, Transfer
 from orch.plans.layout import FLAG_PERIOD, PACKET_DATA_BYTES, Layout, Window, share_span, unrolled, windowed
 from orch.plans.lowering.program import Exchange, Program
+from orch.plans.lowering.reduction import AVERAGE
 from orch.plans.lowering.stamping import is_stamped
 from orch.plans.scheduling import Blocked, Scheduler, Task
 from orch.plans.wait_messages import describe_waits
-from orch.runtime.cpu.arithmetic import REDUCTIONS, numpy_type
+from orch.runtime.cpu.arithmetic import REDUCTIONS, divided, numpy_type
 from orch.runtime.transport import Transport
 
 _SCRATCH = (Buffer.SCRATCH, Buffer.PACKETS)
@@ -68,7 +69,7 @@ class CpuExecutor:
         self._type = numpy_type(dtype)
         self._packet_bytes = PACKET_DATA_BYTES[packet]
         self._data = {
-            key: np.zeros(chunks * layout.chunk_bytes // dtype.size, self._type)
+            key: np.zeros(chunks * layout.chunk_bytes // self._type.itemsize, self._type)
             for key, chunks in buffer_chunks(program, transport.index).items()
         }
         self._flags = {
@@ -173,6 +174,8 @@ class CpuExecutor:
     def _move(self, op: Transfer, move: Move, span: Span) -> None:
         first, *others = (self._view(source, span) for source in move.sources)
         total = reduce(REDUCTIONS[op.reduction], others, first.copy())
+        if op.name == AVERAGE:
+            total = divided(total, self._plan.ranks)
         for destination in move.destinations:
             self._view(destination, span)[:] = total
             if destination.buffer is Buffer.PACKETS:

@@ -10,9 +10,10 @@ from cupy.cuda import runtime
 
 from orch.dtypes import DataType
 from orch.errors import FaultError, ResourceError
-from orch.plans.layout import Layout
+from orch.plans.collectives import COLLECTIVES
 
 Enqueue = Callable[[int], None]  # puts work on the stream with this handle
+_REDUCTIONS = {"sum": 0, "max": 2, "min": 3, "avg": 4}  # ncclRedOp_t. CuPy has no name for the last.
 _LOST_PEER = (2, 6)  # ncclSystemError and ncclRemoteError
 
 
@@ -21,6 +22,18 @@ class Parcel(NamedTuple):
     peer: int
     address: int
     length: int
+
+
+class Call(NamedTuple):
+    """One of NCCL's own collectives, on this rank's buffers."""
+
+    collective: str
+    root: int
+    reduction: str
+    dtype: DataType
+    part_bytes: int
+    send: int
+    recv: int
 
 
 def nccl_library() -> Any:
@@ -77,29 +90,40 @@ class Nccl:
 
         return enqueue
 
-    def collective(self, name: str, reduction: str, dtype: DataType, layout: Layout, send: int, recv: int) -> Enqueue:
-        """NCCL's own version, with one rank on each agent."""
-        part, size, rank = layout.part_bytes, self._size, self._rank
-        if name == "sendrecv":
-            return self.exchange(
-                [Parcel(True, (rank + 1) % size, send, part), Parcel(False, (rank - 1) % size, recv, part)]
-            )
-        if name == "alltoall":
-            ends = ((True, send), (False, recv))
-            return self.exchange(
-                Parcel(sent, peer, start + peer * part, part) for peer in range(size) for sent, start in ends
-            )
-        call = getattr(
-            self._communicator, {"allreduce": "allReduce", "allgather": "allGather"}.get(name, "reduceScatter")
-        )
-        constants = [dtype.name] if name == "allgather" else [dtype.name, reduction]
-        arguments = [getattr(self._library, f"NCCL_{constant.upper()}") for constant in constants]
+    def collective(self, call: Call) -> Enqueue:
+        """With one rank on each agent. Where NCCL has no call, it sends and receives as nccl-tests does."""
+        functions = {
+            "allreduce": self._communicator.allReduce,
+            "allgather": self._communicator.allGather,
+            "reducescatter": self._communicator.reduceScatter,
+            "broadcast": self._communicator.broadcast,
+            "reduce": self._communicator.reduce,
+        }
+        if call.collective not in functions:
+            return self.exchange(self._parcels(call))
+        collective, function = COLLECTIVES[call.collective], functions[call.collective]
+        arguments = [call.part_bytes // call.dtype.size, getattr(self._library, f"NCCL_{call.dtype.name.upper()}")]
+        arguments += [_REDUCTIONS[call.reduction]] if collective.reduces else []
+        arguments += [call.root] if collective.is_rooted else []
 
         def enqueue(stream: int) -> None:
             with _explained():
-                call(send, recv, part // dtype.size, *arguments, stream)
+                function(call.send, call.recv, *arguments, stream)
 
         return enqueue
+
+    def _parcels(self, call: Call) -> Iterator[Parcel]:
+        collective, part, size, rank = COLLECTIVES[call.collective], call.part_bytes, self._size, self._rank
+        if collective.name == "sendrecv":
+            yield Parcel(True, (rank + 1) % size, call.send, part)
+            yield Parcel(False, (rank - 1) % size, call.recv, part)
+            return
+        senders, receivers = collective.senders(size, call.root), collective.receivers(size, call.root)
+        for peer in range(size):
+            if rank in senders and peer in receivers:
+                yield Parcel(True, peer, call.send + peer * part * collective.input_per_rank, part)
+            if peer in senders and rank in receivers:
+                yield Parcel(False, peer, call.recv + peer * part * collective.output_per_rank, part)
 
     def all_gather(self, send: int, recv: int, length: int, stream: int) -> None:
         with _explained():

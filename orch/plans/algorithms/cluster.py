@@ -1,0 +1,27 @@
+"""What a built-in is asked for."""
+
+from typing import Any, NamedTuple
+
+from orch.plans.builder.authoring import Builder
+
+_MOST_LANES = 8
+_LANES_IN_ALL = 128  # so that a plan's ranks can share one GPU
+
+
+class Cluster(NamedTuple):
+    collective: str
+    gpus: int
+    nodes: int
+    root: int
+
+    @property
+    def ranks(self) -> range:
+        return range(self.gpus)
+
+    def peers(self, rank: int) -> list[int]:
+        """From the next rank on, so that no rank is a hot spot."""
+        return [(rank + step) % self.gpus for step in range(1, self.gpus)]
+
+    def builder(self, **options: Any) -> Builder:
+        lanes = min(_MOST_LANES, _LANES_IN_ALL // self.gpus)
+        return Builder(self.collective, self.gpus, root=self.root, lanes=lanes, **options)

@@ -1,0 +1,58 @@
+"""Joins the pieces of a batch into as few ops as the catalogue allows."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from orch.plans.builder.pieces import ARRIVAL, Piece, shifted
+from orch.plans.ir import Move
+from orch.plans.op_catalog import FORMS
+
+
+class Fused(NamedTuple):
+    name: str
+    moves: list[Move]
+    source: str
+    through_ports: bool = False
+
+
+def fuse(pieces: list[Piece], ranks: int, lanes: int, pipelined: bool) -> Iterator[Fused]:
+    """Only pieces from one line of source are joined, so that every op has one line to its name."""
+    groups: dict[tuple[int, str, str], list[Piece]] = defaultdict(list)
+    for piece in sorted(pieces, key=lambda piece: piece.depth):
+        if piece.name != ARRIVAL:
+            groups[piece.depth, piece.name, piece.source].append(piece)
+    for (_, name, source), group in groups.items():
+        # A lane's share of a longer operand is other bytes than its shares of the chunks.
+        may_join = not pipelined and (lanes == 1 or all(map(_is_safe_in_any_lane, group)))
+        moves = _joined([piece.move for piece in group]) if may_join else [piece.move for piece in group]
+        if not FORMS[name].paired:
+            yield from (Fused(name, [move], source) for move in moves)
+            continue
+        rank = group[0].track.rank
+        # Each rank starts with its next peer, so that none is a hot spot.
+        moves.sort(key=lambda move: max((operand.rank - rank) % ranks for operand in move.operands))
+        if name == "pwsf":  # a port keeps order, so only its last transfer needs a signal
+            lasts = {move.destinations[0].rank: move for move in moves}
+            if silent := [move for move in moves if lasts[move.destinations[0].rank] is not move]:
+                yield Fused("put", silent, source, through_ports=True)
+            moves = list(lasts.values())
+        yield Fused(name, moves, source, through_ports=name == "pwsf")
+
+
+def _is_safe_in_any_lane(piece: Piece) -> bool:
+    """A last unpacking, if each byte that it overwrites has gone into the packet that it waits for."""
+    if piece.name != "upkt" or piece.is_followed:
+        return False
+    (sender,) = piece.producers
+    return all(each.name == "ppkt" and each in sender.producers for each in piece.follows)
+
+
+def _joined(moves: list[Move]) -> list[Move]:
+    """Moves whose operands all carry on from another's become one."""
+    by_end: dict[object, Move] = {}
+    for move in moves:
+        if before := by_end.pop((move.sources, move.destinations), None):
+            move = before._replace(chunks=before.chunks + move.chunks)
+        by_end[shifted(move.sources, move.chunks), shifted(move.destinations, move.chunks)] = move
+    return list(by_end.values())

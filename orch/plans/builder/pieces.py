@@ -1,0 +1,179 @@
+"""Cuts statements into pieces that each fit one op of the catalogue, through spare scratch where none fits."""
+
+from collections import Counter as Tally
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from orch.plans.builder.statements import HandSync, Statement, Track
+from orch.plans.collectives import storage
+from orch.plans.ir import Buffer, Move, Operand, Plan
+from orch.plans.op_catalog import summed
+
+ARRIVAL = "arrival"  # no op: the receiver's side of a transfer through a port
+
+
+@dataclass(eq=False, slots=True)
+class Piece:
+    track: Track
+    name: str
+    move: Move
+    source: str
+    producers: list["Piece"]  # those that send its packets, or the transfer that arrives
+    follows: list["Piece"] = field(default_factory=list)  # earlier pieces whose memory it also uses
+    is_followed: bool = False
+    level: int = 0  # the most hand-overs between thread blocks on a way to it
+    depth: int = 0  # its turn among the pieces of its track and level
+
+
+def cut_into_pieces(shape: Plan, program: Sequence[Statement | HandSync], singly: bool) -> list[Piece | HandSync]:
+    """With `singly`, each piece is one chunk long."""
+    cutter = _Cutter(shape, [each for each in program if isinstance(each, Statement)], singly)
+    for each in program:
+        if isinstance(each, HandSync):
+            cutter.pieces.append(each)
+        else:
+            cutter.add(each)
+    needless = cutter.read_as_packets - cutter.read_unpacked
+    return [piece for piece in cutter.pieces if piece not in needless]
+
+
+def shifted(operands: Sequence[Operand], chunks: int) -> tuple[Operand, ...]:
+    return tuple(Operand(rank, buffer, chunk + chunks) for rank, buffer, chunk in operands)
+
+
+class _Cutter:
+    def __init__(self, shape: Plan, statements: list[Statement], singly: bool) -> None:
+        self._shape, self._singly = shape, singly
+        self.pieces: list[Piece | HandSync] = []
+        self._used: Tally[tuple[int, Buffer]] = Tally()
+        for statement in statements:
+            for rank, buffer, chunk in statement.sources + statement.destinations:
+                self._used[rank, buffer] = max(self._used[rank, buffer], chunk + statement.chunks)
+        self._senders: dict[Operand, Piece] = {}  # each slot of packets is written once
+        # Scratch that came as packets is read in that form where an op allows it, and may need no unpacking at all.
+        self._unpackers: dict[Operand, Piece] = {}
+        self.read_as_packets: set[Piece] = set()
+        self.read_unpacked: set[Piece] = set()
+
+    def add(self, statement: Statement) -> None:
+        sources, destinations, chunks = statement[:3]
+        places = sorted({storage(self._shape, operand) for operand in sources + destinations})
+        if any(one[:2] == other[:2] and other.chunk - one.chunk < chunks for one, other in pairwise(places)):
+            aside = (self._spare(statement.by, Buffer.SCRATCH, chunks),)
+            self._in_chunks(statement._replace(destinations=aside))
+            for destination in destinations:
+                self._in_chunks(statement._replace(sources=aside, destinations=(destination,)))
+            return
+        distinct = {storage(self._shape, operand): operand for operand in destinations}
+        if len(sources) == 1:
+            distinct.pop(storage(self._shape, sources[0]), None)
+        if distinct:
+            self._in_chunks(statement._replace(destinations=tuple(distinct.values())))
+
+    def _in_chunks(self, statement: Statement) -> None:
+        sources, destinations, chunks = statement[:3]
+        place = self._copy if len(sources) == 1 else self._reduce
+        length = 1 if self._singly else chunks
+        for offset in range(0, chunks, length):
+            place(Statement(shifted(sources, offset), shifted(destinations, offset), length, *statement[3:]))
+
+    def _copy(self, statement: Statement) -> None:
+        (source,), via = statement.sources, statement.via
+        if source.rank != statement.by and via != "memory":  # packets and ports only push
+            statement = statement._replace(by=source.rank)
+        near, far = self._near_and_far(statement)
+        if source.rank != statement.by:
+            landed = near.pop(0) if near else self._spare(statement.by, Buffer.SCRATCH, statement.chunks)
+            self._emit(statement, "get", [source], [landed])
+            source = landed
+        elif via == "packet" or not far:
+            source = self._packed(source)
+        self._distribute(statement, source, near, far)
+
+    def _reduce(self, statement: Statement) -> None:
+        by, via, chunks = statement.by, statement.via, statement.chunks
+        sources = [
+            each if each.rank == by or via == "memory" else self._fetch(statement, each) for each in statement.sources
+        ]
+        if all(source.rank == by for source in sources):
+            sources = list(map(self._packed, sources))
+        own = [source for source in sources if source.rank == by and source.buffer is not Buffer.PACKETS]
+        others = [source for source in sources if source.rank != by or source.buffer is Buffer.PACKETS]
+        packed = bool(others) and others[0].buffer is Buffer.PACKETS
+        if others and len(own) != 1:  # beside packets or peers, an op takes exactly one plain source of its own
+            aside = self._spare(by, Buffer.SCRATCH, chunks)
+            self._emit(statement, "re" if own else "upkt" if packed else "get", own or [others.pop(0)], [aside])
+            own = [aside]
+        near, far = self._near_and_far(statement)
+        result = near.pop(0) if near else self._spare(by, Buffer.SCRATCH, chunks)
+        sent, far = (far, []) if via == ("packet" if packed else "memory") else ([], far)
+        name = f"{'r' if others and not packed else ''}re{'s' if sent else ''}{'pkt' if packed else ''}"
+        targets = [self._spare(each.rank, Buffer.PACKETS, chunks) for each in sent] if packed else sent
+        self._emit(statement, name, own + others, [result, *targets])
+        if packed:
+            self._unpack(statement, targets, sent)
+        self._distribute(statement, result, near, far)
+
+    def _near_and_far(self, statement: Statement) -> tuple[list[Operand], list[Operand]]:
+        by, destinations = statement.by, statement.destinations
+        return [each for each in destinations if each.rank == by], [each for each in destinations if each.rank != by]
+
+    def _fetch(self, statement: Statement, source: Operand) -> Operand:
+        """Has the source's own rank push it over."""
+        as_packets = statement.via == "packet"
+        landing = self._spare(statement.by, Buffer.PACKETS if as_packets else Buffer.SCRATCH, statement.chunks)
+        sending = statement._replace(by=source.rank)
+        if as_packets:
+            self._send_packets(sending, self._packed(source), [landing])
+        else:
+            self._distribute(sending, source, [], [landing])
+        return landing
+
+    def _distribute(self, statement: Statement, source: Operand, near: list[Operand], far: list[Operand]) -> None:
+        if statement.via == "packet":
+            slots = [self._spare(each.rank, Buffer.PACKETS, statement.chunks) for each in far]
+            self._send_packets(statement, source, slots)
+            self._unpack(statement, slots, far)
+        else:
+            for destination in far:
+                piece = self._emit(statement, "put" if statement.via == "memory" else "pwsf", [source], [destination])
+                if statement.via == "port":
+                    self._emit(statement._replace(by=destination.rank), ARRIVAL, [], [destination]).producers = [piece]
+        for destination in near:
+            self._emit(statement, "upkt" if source.buffer is Buffer.PACKETS else "copy", [source], [destination])
+
+    def _send_packets(self, statement: Statement, source: Operand, slots: list[Operand]) -> None:
+        if source.buffer is not Buffer.PACKETS:
+            for slot in slots:
+                self._emit(statement, "ppkt", [source], [slot])
+        elif slots:
+            self._emit(statement, "rppkt", [source], slots)
+
+    def _unpack(self, statement: Statement, slots: list[Operand], destinations: list[Operand]) -> None:
+        for slot, destination in zip(slots, destinations, strict=True):
+            piece = self._emit(statement._replace(by=slot.rank), "upkt", [slot], [destination])
+            if destination.buffer is Buffer.SCRATCH:
+                self._unpackers[destination] = piece
+
+    def _packed(self, source: Operand) -> Operand:
+        if unpacker := self._unpackers.get(source):
+            self.read_as_packets.add(unpacker)
+            return unpacker.move.sources[0]
+        return source
+
+    def _spare(self, rank: int, buffer: Buffer, chunks: int) -> Operand:
+        self._used[rank, buffer] += chunks
+        return Operand(rank, buffer, self._used[rank, buffer] - chunks)
+
+    def _emit(self, statement: Statement, name: str, sources: list[Operand], destinations: list[Operand]) -> Piece:
+        producers = [self._senders[source] for source in sources if source.buffer is Buffer.PACKETS]
+        move = summed(sources, destinations, statement.chunks)
+        piece = Piece(Track(statement.by, statement.block), name, move, statement.source, producers)
+        self.read_unpacked.update(self._unpackers[source] for source in sources if source in self._unpackers)
+        for destination in destinations:
+            self._unpackers.pop(destination, None)
+            if destination.buffer is Buffer.PACKETS:
+                self._senders[destination] = piece
+        self.pieces.append(piece)
+        return piece
