@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from orch.library.communicator import unique_id as unique_id
     from orch.library.dispatching import dispatch as dispatch
     from orch.library.execution import execute as execute
+    from orch.loading.naming import check as check
+    from orch.loading.naming import load as load
     from orch.orchestrator.api import cancel as cancel
     from orch.orchestrator.api import submit as submit
     from orch.orchestrator.api import tune as tune
     from orch.orchestrator.api import wait as wait
     from orch.plans.algorithms import new_plan as new_plan
     from orch.plans.builder.authoring import Builder as Builder
-    from orch.plans.checker.verdict import check as check
-    from orch.plans.formats.loader import load as load
     from orch.plans.ir import Plan as Plan
     from orch.records import Finding as Finding
     from orch.records import Report as Report
@@ -50,11 +50,11 @@ _MODULES = {
     "Tuning": "tuning.results",
     "annotate": "tracing.nvtx",
     "cancel": "orchestrator.api",
-    "check": "plans.checker.verdict",
+    "check": "loading.naming",
     "compare": "analysis.comparison",
     "dispatch": "library.dispatching",
     "execute": "library.execution",
-    "load": "plans.formats.loader",
+    "load": "loading.naming",
     "new_plan": "plans.algorithms",
     "runs": "db.history",
     "submit": "orchestrator.api",

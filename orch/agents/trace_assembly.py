@@ -6,9 +6,10 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orch.agents.stamp_reading import AgentTrace, Packets
-from orch.plans.ir import Counter, Plan
+from orch.plans.ir import Counter, Plan, simple_ops
 from orch.tracing.clocks import align
 from orch.tracing.spans import Spans, Trace
 
@@ -41,7 +42,16 @@ def assemble(plan: Plan, size: int, parts: Sequence[AgentTrace], offsets: Sequen
     fed = spans["start"].copy()
     np.maximum.at(fed, links[:, 1], spans["end"][links[:, 0]])
     spans["waited"] = np.where(spans["waited"] < 0, np.minimum(fed, spans["end"]) - spans["start"], spans["waited"])
-    return Trace(size, spans, links, clock_error, sum(part.dropped for part in parts), parts[0].concurrent)
+    dropped = sum(part.dropped for part in parts)
+    return Trace(size, spans, links, clock_error, dropped, parts[0].concurrent, _sources(plan, spans))
+
+
+def _sources(plan: Plan, spans: Spans) -> NDArray[np.object_] | None:
+    if not plan.has_source_lines:
+        return None
+    sites = (op.site for block in plan.blocks for op in simple_ops(block.ops))
+    lines = {(rank, block, op, -1 if inner is None else inner): source for rank, block, op, inner, source in sites}
+    return np.array([lines.get(place, "") for place in spans[["rank", "block", "op", "inner"]].tolist()], object)
 
 
 def _counter_links(

@@ -26,6 +26,7 @@ class _Details(msgspec.Struct, omit_defaults=True, gc=False):
     peers: int = 0
     inner_op: int = -1
     round: int = -1
+    source: str = ""
 
 
 class _Span(msgspec.Struct, tag_field="ph", tag="X", gc=False):
@@ -126,9 +127,8 @@ def _op_spans(trace: Trace, piece: slice, track_of_span: NDArray[np.int64], orig
         (spans["start"] - origin) / 1000,
         lengths / 1000,
     )
-    return list(
-        map(_Span, *(column.tolist() for column in columns), map(_Details, *(each.tolist() for each in details)))
-    )
+    arguments = map(_Details, *(each.tolist() for each in details), trace.sources_of(piece))
+    return list(map(_Span, *(column.tolist() for column in columns), arguments))
 
 
 def _arrows(

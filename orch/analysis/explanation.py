@@ -1,6 +1,7 @@
 """Where a traced launch's time went."""
 
 from collections import Counter as Tally
+from collections import defaultdict
 from itertools import groupby
 
 import numpy as np
@@ -32,6 +33,15 @@ class Leg(Struct, frozen=True):
     track: str
     ops: list[str]
     time_us: float
+    sources: list[str | None]  # each op's FILE:LINE, if the plan is from Python or XML
+
+
+class LineTimes(Struct, frozen=True):
+    source: str
+    ops: list[str]
+    count: int
+    total_us: float  # over all blocks
+    critical_us: float
 
 
 class Explanation(Struct, frozen=True, kw_only=True):
@@ -42,6 +52,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     moving_share: float
     critical_path: list[Leg]
     ops: list[OpTimes]
+    lines: list[LineTimes]
     slow_rank: int | None
     slow_by_us: float
     clock_error_us: float | None
@@ -99,7 +110,8 @@ def explain(trace: Trace) -> Explanation:
         duration_us=_duration(trace.spans[typical]) / 1000,
         waiting_share=int(spans["waited"].sum()) / total,
         moving_share=int((lengths - spans["waited"])[moves].sum()) / total,
-        critical_path=_legs(trace.spans, path),
+        critical_path=_legs(trace, path),
+        lines=_lines(trace, typical, path),
         ops=sorted(ops, key=lambda op: (-op.critical_us, -op.median_us * op.count)),
         slow_rank=rank if blamed else None,
         slow_by_us=float(np.median([lag for other, lag in lags if other == rank])) / 1000 if blamed else 0,
@@ -139,15 +151,36 @@ def critical_path(trace: Trace, members: NDArray[np.int64]) -> list[tuple[int, i
     return list(path.items())[::-1]
 
 
-def _legs(spans: Spans, path: list[tuple[int, int]]) -> list[Leg]:
-    sliced = is_sliced(spans)
+def _legs(trace: Trace, path: list[tuple[int, int]]) -> list[Leg]:
+    spans, sliced = trace.spans, is_sliced(trace.spans)
     legs = []
-    timed = ((spans[span], time) for span, time in path if time)
-    for (rank, block, part), group in groupby(timed, lambda step: step[0][["rank", "block", "slice"]].item()):
-        steps = list(group)
-        names = [span["name"].decode(errors="replace") for span, _ in steps]
-        legs.append(Leg(rank, track_name(block, part, sliced), names, sum(time for _, time in steps) / 1000))
+    timed = (step for step in path if step[1])
+    for (rank, block, part), group in groupby(timed, lambda step: spans[step[0]][["rank", "block", "slice"]].item()):
+        members, times = map(list, zip(*group, strict=True))
+        names = [name.decode(errors="replace") for name in spans["name"][members]]
+        sources = [source or None for source in trace.sources_of(members)]
+        legs.append(Leg(rank, track_name(block, part, sliced), names, sum(times) / 1000, sources))
     return legs
+
+
+def _lines(trace: Trace, members: NDArray[np.int64], path: list[tuple[int, int]]) -> list[LineTimes]:
+    if trace.sources is None:
+        return []
+    spans_of, on_path = defaultdict(list), dict(path)
+    for span in members[trace.spans["name"][members] != b"nop"].tolist():
+        spans_of[trace.sources[span]].append(span)
+    lines = [
+        LineTimes(
+            source,
+            sorted({name.decode() for name in trace.spans["name"][spans]}),
+            len(spans),
+            int((trace.spans["end"][spans] - trace.spans["start"][spans]).sum()) / 1000,
+            sum(on_path.get(span, 0) for span in spans) / 1000,
+        )
+        for source, spans in spans_of.items()
+        if source
+    ]
+    return sorted(lines, key=lambda line: (-line.critical_us, -line.total_us))
 
 
 def _working_time(trace: Trace, spans: Spans) -> NDArray[np.float64]:

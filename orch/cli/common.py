@@ -21,7 +21,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 RunReference = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a tag, or 'last'.")]
 RunReferences = Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs' ids, tags, or 'last'.")]
-PlanPaths = Annotated[list[str], typer.Argument(metavar="PLAN", help="MSCCL++ JSON plans, of either dialect.")]
 
 
 @dataclass

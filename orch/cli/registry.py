@@ -33,7 +33,10 @@ _COMMANDS = {
     "doctor": "doctor",
 }
 _GROUPS = {
-    "plan": ("Write, describe and convert plans.", dict.fromkeys(("new", "algos", "show", "convert"), "plan")),
+    "plan": (
+        "Write, describe and convert plans.",
+        dict.fromkeys(("new", "algos", "show", "convert", "ops", "schema"), "plan"),
+    ),
     "import": ("Store another tool's results as runs.", dict.fromkeys(("npkit", "nccl-tests"), "imports")),
 }
 _STYLE: dict[str, Any] = {

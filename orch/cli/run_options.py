@@ -10,7 +10,6 @@ from orch.errors import UsageError
 from orch.settings import OPTIONS, Names, Settings, flag_of, make_settings, option_type
 from orch.sizes import parse_size, size_sweep
 
-Gpus = Annotated[int | None, typer.Option("--gpus", metavar="N", help="The number of ranks. Default: the plan's.")]
 Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="T", help="A name for the run. Repeatable.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Queue the work for the service, and return.")]
 

@@ -19,7 +19,13 @@ _TRIAL_IDENTITY = ("setting", "plan_digest", "dtype", "size_bytes", "threads", "
 
 def store_plan(database: Database, connection: sa.Connection, plan: Subject | Plan) -> None:
     values = {"digest": plan.digest, "name": plan.name, "collective": plan.collective, "ranks": plan.ranks}
-    connection.execute(database.insert_if_new(tables.plans).values(**values, source=zlib.compress(plan.source)))
+    source = zlib.compress(plan.source)
+    connection.execute(database.insert_if_new(tables.plans).values(**values, source=source))
+    if isinstance(plan, Plan) and plan.has_source_lines:  # they move when a comment is added, and the digest stays
+        stored = tables.plans.c
+        connection.execute(
+            tables.plans.update().where(stored.digest == plan.digest, stored.source != source).values(source=source)
+        )
 
 
 def insert_for_run(

@@ -22,6 +22,9 @@ _GROWING = ("start", "end", "id")
 def pack_trace(trace: Trace, host_spans: Sequence[HostSpan]) -> PackedTrace:
     columns: dict[str, Any] = {name: trace.spans[name] for name in SPAN.names or ()}
     columns |= {name: np.diff(columns[name], prepend=0) for name in _GROWING}
+    if trace.sources is not None:
+        names, columns["source"] = np.unique(trace.sources, return_inverse=True)
+        columns["source_names"] = names.astype(str)
     np.savez_compressed(arrays := io.BytesIO(), links=trace.links, **columns)
     spans = msgspec.to_builtins(host_spans)
     return PackedTrace(
@@ -55,5 +58,6 @@ def load_trace(database: Database, run_id: int, size: int) -> tuple[Trace, list[
             spans = np.empty(len(arrays["rank"]), SPAN)
             for name in SPAN.names or ():
                 spans[name] = arrays[name].cumsum() if name in _GROWING else arrays[name]
-            trace = Trace(size, spans, arrays["links"], row.clock_error_ns, int(row.dropped), row.concurrent)
+            sources = arrays["source_names"].astype(object)[arrays["source"]] if "source" in arrays else None
+            trace = Trace(size, spans, arrays["links"], row.clock_error_ns, int(row.dropped), row.concurrent, sources)
         return trace, msgspec.convert(row.host_spans, list[HostSpan])

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from orch.db.database import LARGEST_INTEGER, Database, records
 from orch.db.history import plan_source
 from orch.db.tables import plans, trials
+from orch.plans.ir import Plan
 from orch.records import Trial
 from orch.tuning.results import Tuning
 
@@ -38,3 +39,9 @@ def stored_tunings(database: Database, collective: str, ranks: int | None) -> li
         Tuning(collective, count, setting, found, lambda digest: plan_source(database, digest), backend)
         for (setting, count, backend), found in by_setting.items()
     ]
+
+
+def was_tuned_in_another_form(database: Database, plan: Plan) -> bool:
+    namesakes = plans.c.name == plan.name, plans.c.digest != plan.digest
+    with database.reading("A tuning trial", _ADVICE) as connection:
+        return connection.scalar(sa.select(trials.c.plan_digest).join(plans).where(*namesakes).limit(1)) is not None

@@ -9,8 +9,8 @@ from orch.errors import ResourceError, UsageError
 from orch.library import dispatching
 from orch.library.buffers import OwnBuffers, own_buffers
 from orch.library.tensors import is_torch, on_device, stream_handle
+from orch.loading.naming import PlanLike, as_plan
 from orch.plans.collectives import COLLECTIVES, Collective, chosen_reduction, collective_of
-from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Plan
 from orch.runtime.installation import installed_versions, require_cupy, version_conflicts
 from orch.runtime.transport import all_gather
@@ -98,7 +98,7 @@ class Communicator:
         packet: str = "ll16",
     ) -> Any:
         """Runs a plan and returns `recv`, which by default is `send`. Pass a loaded plan: a path is read each time."""
-        plan = as_plan(plan)
+        plan = as_plan(plan, self.world_size)
         return self._call(plan.digest, plan, make_geometry(threads, split, packet), send, recv, stream, plan.root, op)
 
     def allreduce(self, tensor: Any, recv: Any = None, stream: Any = None, *, op: str = "sum") -> Any:

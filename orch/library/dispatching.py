@@ -19,6 +19,7 @@ from orch.tuning.candidates import Space, candidate, candidates, matches
 from orch.tuning.results import Tuning, best_trial, load_tuning
 
 _logger = logging.getLogger(__name__)
+_warn_once = functools.cache(_logger.warning)
 _PACKETS_UP_TO = 128 << 10  # packets save two handshakes, and double the bytes
 _SPLIT_FROM = 1 << 20
 _LARGE_SPLIT = 4
@@ -84,6 +85,8 @@ def dispatch(pattern: str | None = None, tuning: TuningLike | Iterable[TuningLik
     if any(each.backend == "cpu" for each in tunings):
         _logger.warning("A tuning from the CPU back end says nothing about a GPU, so it is ignored.")
         tunings = tuple(each for each in tunings if each.backend != "cpu")
+    for message in (message for each in tunings for message in each.outdated):
+        _warn_once(message)
     outer = current()
     token = _policy.set(Policy(pattern or outer.pattern, outer.tunings if tuning is None else tunings))
     try:

@@ -9,8 +9,8 @@ import numpy as np
 from orch.dtypes import require_reducible
 from orch.errors import UsageError
 from orch.library.tensors import element_type, on_device, output_elements, vetted
+from orch.loading.naming import PlanLike, as_plan
 from orch.plans.collectives import chosen_reduction, collective_of, receivers_of
-from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Buffer, Plan
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
@@ -36,7 +36,8 @@ def execute(
     NumPy arrays run on the CPU. CuPy arrays and PyTorch tensors run on their GPU, in order on the stream.
     `op` is sum, avg, min or max. Where only the root has a result, the other ranks' outputs are zeros.
     """
-    plan, inputs = as_plan(plan), list(inputs)
+    inputs = list(inputs)
+    plan = as_plan(plan, len(inputs))
     geometry = make_geometry(threads, split, packet)
     if len(inputs) != plan.ranks:
         raise UsageError(

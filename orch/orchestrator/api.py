@@ -1,6 +1,6 @@
 """Submitting, tuning, waiting and cancelling from Python."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from orch.db.attempts import end_run
@@ -8,11 +8,12 @@ from orch.db.database import Database
 from orch.db.history import RunLike, find_run, find_run_id
 from orch.db.location import Location
 from orch.errors import UsageError
+from orch.loading.choices import PlanChoices
+from orch.loading.naming import PlanLike, plan_for
 from orch.orchestrator.following import deadline_after, follow
 from orch.orchestrator.submitter import Submitter, Watcher
-from orch.orchestrator.work.plan_run import PlanRun, require_ranks
-from orch.orchestrator.work.search import make_searches, make_space, resolve_target
-from orch.plans.formats.loader import PlanLike, as_plan
+from orch.orchestrator.work.plan_run import PlanRun
+from orch.orchestrator.work.search import make_searches, make_space, require_use_of_params, resolve_target
 from orch.records import Run
 from orch.settings import as_list, check_tags, make_settings
 from orch.tuning.results import Tuning
@@ -22,6 +23,8 @@ def submit(
     plan: PlanLike,
     *,
     gpus: int | None = None,
+    root: int | None = None,
+    params: Mapping[str, Any] | None = None,
     sizes: Iterable[int | str] | int | str | None = None,
     tags: Iterable[str] | str = (),
     detach: bool = False,
@@ -32,12 +35,11 @@ def submit(
     """Runs a plan, stores the run, and returns it. A run that fails is returned too: see its `state`.
 
     With `detach`, it returns once the run is queued. `options` are the flags of `orch submit`, such as
-    `dtype="float32"` or `share=True`.
+    `dtype="float32"` or `share=True`. `params` go to a Python file's function.
     """
-    plan = as_plan(plan)
-    require_ranks(plan, gpus)
     settings, tags = make_settings(sizes, **options), as_list(tags)
     check_tags(tags)
+    plan = plan_for(plan, PlanChoices(gpus, settings.nodes, root, params or {}, db))
     with Submitter(db, address, detach, Watcher()) as submitter:
         return submitter.collect(submitter.submit(PlanRun(plan, settings), tags))
 
@@ -60,6 +62,8 @@ def tune(
     target: PlanLike | Iterable[PlanLike],
     *,
     gpus: int | None = None,
+    root: int | None = None,
+    params: Mapping[str, Any] | None = None,
     sizes: Iterable[int | str] | int | str | None = None,
     threads: Iterable[int] | int = (),
     split: Iterable[int] | int = (),
@@ -74,12 +78,16 @@ def tune(
     """Searches for the fastest candidate at each size, and stores the trials.
 
     `target` is a collective's name, a plan, or several of these with one collective and rank count.
+    `params` has the values to try for each parameter of a Python file's function.
     `options` are the data type, placement and queue flags of `orch tune`.
     """
-    targets = [resolve_target(each, gpus) for each in as_list(target)]
-    space = make_space(threads, split, packet, pattern)
-    searches = make_searches(targets, gpus, make_settings(sizes, **options), space, budget, fresh)
+    named: list[PlanLike] = [target] if isinstance(target, Mapping) else as_list(target)
+    settings, values = make_settings(sizes, **options), {key: as_list(each) for key, each in (params or {}).items()}
+    choices = PlanChoices(gpus, settings.nodes, root, values, db)
+    require_use_of_params(named, choices)
+    targets = [resolved for each in named for resolved in resolve_target(each, choices)]
+    searches = make_searches(targets, choices, settings, make_space(threads, split, packet, pattern), budget, fresh)
     if len(searches) != 1:
-        raise UsageError("Give plans of one collective and rank count, since only those can be ranked together.")
+        raise UsageError("Give plans of one collective, rank count and root, since only those can be ranked together.")
     with Submitter(db, address, False, Watcher()) as submitter:
         return searches[0].tuning_of(submitter.database, submitter.collect(submitter.submit(searches[0])))

@@ -36,6 +36,11 @@ class Site(NamedTuple):
         """The place of an op that lowering adds."""
         return cls(rank, -1, 0)
 
+    @classmethod
+    def unnumbered(cls, rank: int, source: str) -> "Site":
+        """In a plan that orch is making. The reader numbers the ops once it is written."""
+        return cls(rank, -1, 0, None, source)
+
     def __str__(self) -> str:
         if self.block < 0:
             return f"rank {self.rank}, a step that orch added"

@@ -39,6 +39,10 @@ class Trace:
     clock_error_ns: int | None  # how far ranks may be out of line. None if that is not known
     dropped: int = 0  # spans that did not fit in the buffer
     concurrent: bool = True  # False where the blocks took turns on one processor
+    sources: NDArray[np.object_] | None = None  # each span's FILE:LINE or "", if the plan is from Python or XML
+
+    def sources_of(self, spans: slice | list[int]) -> list[str]:
+        return [""] * len(self.spans[spans]) if self.sources is None else list(self.sources[spans])
 
 
 def tracks_of(spans: Spans) -> tuple[Spans, NDArray[np.int64]]:

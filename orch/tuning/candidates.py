@@ -32,11 +32,13 @@ class Candidate(NamedTuple):
     geometry: Geometry
 
 
-def built_ins(collective: str, ranks: int, nodes: int) -> dict[str, Plan]:
+def built_ins(collective: str, ranks: int, nodes: int, root: int) -> dict[str, Plan]:
     names = [
         name for name in algorithms_for(collective) if name != "hierarchical" or (nodes > 1 and ranks % nodes == 0)
     ]
-    return {name: new_plan(collective, ranks, name, nodes if name == "hierarchical" else None) for name in names}
+    return {
+        name: new_plan(collective, ranks, name, nodes if name == "hierarchical" else None, root=root) for name in names
+    }
 
 
 def label_plans(plans: Iterable[Plan], taken: Iterable[str] = ()) -> dict[str, Plan]:

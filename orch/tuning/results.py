@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from orch.errors import UsageError
+from orch.plans.algorithms import is_outdated, tune_again
 from orch.plans.formats.document import parse_document
 from orch.plans.formats.loader import parse_plan
 from orch.plans.ir import Plan
@@ -92,6 +93,12 @@ class Tuning:
         if trial := best_trial(allowed, parse_size(size), dtype):
             return trial
         raise UsageError(f"No right candidate was timed near {format_size(parse_size(size))}. Tune that size first.")
+
+    @functools.cached_property
+    def outdated(self) -> list[str]:
+        """A notice for each winner that is a built-in in a form that orch no longer makes."""
+        winning = (self.plan(trial.plan_digest) for trial in winners(self.trials))
+        return [tune_again(name) for name in sorted({plan.name for plan in winning if is_outdated(plan)})]
 
     def ranges(self, dtype: str) -> list[SizeRange]:
         merged: list[SizeRange] = []

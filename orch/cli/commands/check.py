@@ -4,15 +4,17 @@ from typing import Annotated
 
 import typer
 
-from orch.cli.common import Json, PlanPaths, for_each
+from orch.cli.common import Json, for_each
 from orch.cli.output import print_json, say
+from orch.cli.plan_options import Choices, PlanNames
 from orch.cli.views.run import print_findings
 from orch.phrases import counted
 from orch.sizes import parse_size
 
 
 def check(
-    plans: PlanPaths,
+    plans: PlanNames,
+    choices: Choices,
     size: Annotated[str | None, typer.Option(metavar="S", help="Check at this size. Default: at any.")] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Is it safe in MSCCL++ too? Also fail on warnings and on unknown.")
@@ -24,14 +26,15 @@ def check(
     \b
     Examples:
       orch check plan.json
+      orch check my_allreduce.py --gpus 8 --param lanes=4
       orch check plans/*.json --strict --json
     """
-    from orch.plans.checker import verdict
+    from orch.loading import naming
 
     size_bytes = None if size is None else parse_size(size)
 
     def check_one(path: str) -> int:
-        report = verdict.check(path, size_bytes)
+        report = naming.check(naming.plan_for(path, choices), size_bytes)
         if as_json:
             print_json(report)
         else:

@@ -1,27 +1,30 @@
 """The commands that write and describe plans."""
 
+import json
 import logging
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from orch.cli.common import Csv, Json, options
-from orch.cli.output import notice, print_csv, print_json, print_table
+from orch.cli.output import notice, print_csv, print_json, print_table, say
+from orch.cli.plan_options import Choices, PlanName, Root
 from orch.errors import UsageError
 from orch.files import write_file
+from orch.settings import make_geometry
+from orch.sizes import parse_size
 
-PlanPath = Annotated[str, typer.Argument(metavar="PLAN", help="An MSCCL++ JSON plan, of either dialect.")]
 Output = Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]
 
 
 def new(
-    collective: Annotated[
-        str, typer.Argument(metavar="COLLECTIVE", help="allreduce, allgather, reducescatter, alltoall or sendrecv.")
-    ],
+    collective: Annotated[str, typer.Argument(metavar="COLLECTIVE", help="Such as allreduce. See 'orch plan algos'.")],
     gpus: Annotated[int, typer.Option(metavar="N", help="The number of ranks, from 2 to 64.")],
     output: Output,
     algo: Annotated[str | None, typer.Option(metavar="A", help="One of 'orch plan algos'. Default: direct.")] = None,
     nodes: Annotated[int | None, typer.Option(metavar="N", help="The nodes of a hierarchical allreduce.")] = None,
+    root: Root = None,
 ) -> None:
     """Write a built-in algorithm as a v2 plan.
 
@@ -32,7 +35,7 @@ def new(
     """
     from orch.plans.algorithms import new_plan
 
-    plan = new_plan(collective, gpus, algo, nodes)
+    plan = new_plan(collective, gpus, algo, nodes, root=root or 0)
     _write(output, plan.source, plan.name)
 
 
@@ -45,17 +48,13 @@ def algos(as_json: Json = False, as_csv: Csv = False) -> None:
     """
     from orch.plans.algorithms import ALGORITHMS
 
-    header = ["collective", "algo", "summary"]
     rows = [(algorithm.collective, algorithm.name, algorithm.summary) for algorithm in ALGORITHMS]
-    if as_json:
-        for row in rows:
-            print_json(dict(zip(header, row, strict=True)))
-    else:
-        (print_csv if as_csv else print_table)(header, rows)
+    _print_rows(["collective", "algo", "summary"], rows, as_json, as_csv)
 
 
 def show(
-    path: PlanPath,
+    path: PlanName,
+    choices: Choices,
     rank: Annotated[int, typer.Option(metavar="R", help="The rank whose ops are listed.")] = 0,
     output: Annotated[
         str | None, typer.Option("-o", "--output", metavar="FILE", help="Also draw the schedule, as an SVG.")
@@ -72,35 +71,99 @@ def show(
     from orch.analysis.plan_summary import summarise
     from orch.analysis.schedule_drawing import draw_schedule
     from orch.cli.views.plan import print_summary
-    from orch.plans.formats.loader import load
+    from orch.loading.naming import plan_for
 
     if output and not output.lower().endswith(".svg"):
         raise UsageError(f"{output}: the schedule is drawn as an SVG. Give a name that ends in .svg.")
-    plan = load(path)
+    plan = plan_for(path, choices)
     summary = summarise(plan, rank)
     (print_json if as_json else print_summary)(summary)
     if output:
         _write(output, draw_schedule(plan), "the schedule")
 
 
-def convert(path: PlanPath, output: Output) -> None:
-    """Write a plan of either dialect as v2, as current MSCCL++ reads it.
+def convert(
+    path: PlanName,
+    output: Output,
+    choices: Choices,
+    split: Annotated[int | None, typer.Option(metavar="K", help="Write each thread block as K blocks.")] = None,
+    threads: Annotated[int | None, typer.Option(metavar="T", help="Set the threads a block.")] = None,
+    tuned: Annotated[bool, typer.Option("--tuned", help="Use what 'orch tune' found best at --size.")] = False,
+    size: Annotated[str | None, typer.Option(metavar="S", help="The message size, for --tuned.")] = None,
+) -> None:
+    """Write any plan as v2, as current MSCCL++ reads it.
 
     \b
-    Example:
+    Examples:
       orch plan convert old.json -o new.json
+      orch plan convert my_allreduce.py --gpus 8 --split 4 --threads 512 -o plan.json
+      orch plan convert allreduce --gpus 8 --tuned --size 1M -o winner.json
     """
+    from orch.loading.naming import plan_for
+    from orch.loading.winner import tuned_winner
+    from orch.plans.baking import baked
     from orch.plans.checker.findings import Findings
     from orch.plans.checker.upstream import report_upstream_differences
-    from orch.plans.formats.loader import load, parse_plan
+    from orch.plans.formats.loader import parse_plan
     from orch.plans.formats.v2_writer import write_v2
 
-    converted = parse_plan(write_v2(load(path)), output)
+    if tuned != (size is not None):
+        raise UsageError("--tuned and --size go together, since the winner depends on the size. Give both, or neither.")
+    if size is None:
+        geometry = make_geometry(threads, 1 if split is None else split, "ll16")
+        plan = plan_for(path, choices)
+    elif split is not None or threads is not None:
+        raise UsageError("--tuned chooses --threads and --split itself. Leave them out, or leave it out.")
+    else:
+        plan, geometry = tuned_winner(path, choices, parse_size(size))
+    if (geometry.split, geometry.threads) != (1, None):
+        plan = baked(plan, geometry.split, geometry.threads)
+    converted = parse_plan(write_v2(plan), output)
     _write(output, converted.source, converted.name)
     findings = Findings()
     report_upstream_differences(converted, None, findings)
     for finding in findings.listed():
         logging.getLogger("orch").warning("warning: %s: %s", finding.kind, finding.message.replace("\n", " "))
+
+
+def ops(as_json: Json = False, as_csv: Csv = False) -> None:
+    """List every op of a v2 plan, with its operands and keys.
+
+    \b
+    Example:
+      orch plan ops
+    """
+    from orch.plans.formats.reference import OpEntry, op_reference
+
+    _print_rows(list(OpEntry._fields), op_reference(), as_json, as_csv)
+
+
+def schema(
+    output: Annotated[str | None, typer.Option("-o", "--output", metavar="FILE", help="Write it here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print the JSON Schema of v2 plans, with which an editor can validate them.
+
+    \b
+    Example:
+      orch plan schema -o plan.schema.json
+    """
+    from orch.plans.formats.schema import v2_schema
+
+    text = json.dumps(v2_schema(), indent=None if as_json else 2)
+    if output:
+        _write(output, f"{text}\n".encode(), "the schema")
+    else:
+        for line in text.splitlines():
+            say(line)
+
+
+def _print_rows(header: list[str], rows: Sequence[Sequence[object]], as_json: bool, as_csv: bool) -> None:
+    if as_json:
+        for row in rows:
+            print_json(dict(zip(header, row, strict=True)))
+    else:
+        (print_csv if as_csv else print_table)(header, rows)
 
 
 def _write(path: str, content: bytes, what: str) -> None:

@@ -5,8 +5,9 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from orch.cli.common import Json, PlanPaths, RunReference, cancel_on_termination, for_each, options
-from orch.cli.run_options import Detach, Gpus, SubmitSettings, Tags
+from orch.cli.common import Json, RunReference, cancel_on_termination, for_each, options
+from orch.cli.plan_options import PlanNames, RunChoices
+from orch.cli.run_options import Detach, SubmitSettings, Tags
 from orch.errors import UsageError
 from orch.settings import check_tags
 
@@ -15,9 +16,9 @@ if TYPE_CHECKING:
 
 
 def submit(
-    plans: PlanPaths,
+    plans: PlanNames,
+    choices: RunChoices,
     settings: SubmitSettings,
-    gpus: Gpus = None,
     tag: Tags = None,
     detach: Detach = False,
     as_json: Json = False,
@@ -28,16 +29,16 @@ def submit(
     Examples:
       orch submit examples/allreduce_direct_n16.json --gpus 16
       orch submit plan.json -b 1K -e 1G --dtype bfloat16 --tag baseline
+      orch submit reduce:packet --gpus 8 --root 3 --op max
       orch submit a.json b.json --size 1M --address auto --json
       orch submit plan.json --detach --priority 5 --retries 2
     """
     cancel_on_termination()
-    from orch.orchestrator.work.plan_run import PlanRun, require_ranks
-    from orch.plans.formats.loader import load
+    from orch.loading.naming import plan_for
+    from orch.orchestrator.work.plan_run import PlanRun
 
     def read(path: str) -> "Work":
-        require_ranks(plan := load(path), gpus)
-        return PlanRun(plan, settings)
+        return PlanRun(plan_for(path, choices._replace(nodes=settings.nodes)), settings)
 
     return _run_all(plans, read, tag or [], detach, as_json)
 

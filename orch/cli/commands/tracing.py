@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from orch.records import Run
 
 Size = Annotated[str | None, typer.Option("--size", metavar="S", help="One of the run's sizes. Default: the largest.")]
-_LEGS_SHOWN, _OPS_SHOWN = 6, 8
+_LEGS_SHOWN, _OPS_SHOWN, _LINES_SHOWN = 6, 8, 12
 
 
 def _traced(reference: str, size: str | None) -> tuple["Database", "Run", list[int]]:
@@ -121,3 +121,15 @@ def _print_explanation(run: "Run", explained: "Explanation") -> None:
         ),
         align="<>>>>>",
     )
+    if explained.lines:
+        say()
+        print_table(
+            ["line", "ops", "count", "in all blocks (us)", "on critical path (us)"],
+            (
+                [line.source, " ".join(line.ops), line.count, figure(line.total_us), figure(line.critical_us)]
+                for line in explained.lines[:_LINES_SHOWN]
+            ),
+            align="<<>>>",
+        )
+        if (more_lines := len(explained.lines) - _LINES_SHOWN) > 0:
+            say(f"--json has {counted(more_lines, 'more line')}.")

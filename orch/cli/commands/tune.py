@@ -1,12 +1,14 @@
 """The commands that search for the fastest way to run a collective, and recall it."""
 
+import logging
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orch.cli.common import Csv, Json, cancel_on_termination, for_each, options
 from orch.cli.output import notice, print_json, say
-from orch.cli.run_options import Detach, Gpus, TuneSettings
+from orch.cli.plan_options import TuneChoices
+from orch.cli.run_options import Detach, TuneSettings
 from orch.errors import OrchError, UsageError
 from orch.sizes import parse_size
 
@@ -31,8 +33,8 @@ def tune(
         list[str],
         typer.Argument(metavar="PLAN|COLLECTIVE", help="Plans, or a collective for its built-in algorithms."),
     ],
+    choices: TuneChoices,
     settings: TuneSettings,
-    gpus: Gpus = None,
     threads: Annotated[str | None, typer.Option(metavar="T,T", help="The block sizes to try.")] = None,
     split: Annotated[str | None, typer.Option(metavar="K,K", help="The splits to try.")] = None,
     packet: Annotated[str | None, typer.Option(metavar="TYPE,TYPE", help="The packet types to try.")] = None,
@@ -51,17 +53,26 @@ def tune(
     Examples:
       orch tune allreduce --gpus 8 --size 4K --size 1M --size 256M
       orch tune plan.json -b 1K -e 16M -f 4 --threads 256,1024 --split 1,4
+      orch tune my_allreduce.py --gpus 8 --param lanes=1,4 --param via=memory,packet
       orch tune allgather --gpus 4 --pattern 'ring*' --list
     """
     cancel_on_termination()
     from orch.cli.views.trials import TrialPrinter
     from orch.orchestrator.submitter import Submitter
-    from orch.orchestrator.work.search import make_searches, make_space, require_winner, resolve_target
+    from orch.orchestrator.work.search import (
+        make_searches,
+        make_space,
+        require_use_of_params,
+        require_winner,
+        resolve_target,
+    )
 
     space = make_space(_numbers("--threads", threads), _numbers("--split", split), _listed(packet), pattern)
     resolved: list[Plan | str] = []
-    unreadable = for_each(targets, lambda target: resolved.append(resolve_target(target, gpus)))
-    searches = make_searches(resolved, gpus, settings, space, budget, fresh)
+    choices = choices._replace(nodes=settings.nodes)
+    require_use_of_params(targets, choices)
+    unreadable = for_each(targets, lambda target: resolved.extend(resolve_target(target, choices)))
+    searches = make_searches(resolved, choices, settings, space, budget, fresh)
     printer = TrialPrinter(as_json, as_csv, sort, detach)
     with Submitter(options.db, options.address, detach, printer) as submitter:
 
@@ -110,6 +121,8 @@ def best(
     if not shown:
         wanted = f"{collective} --gpus {gpus or 'N'}" + (f" --size {size}" if size else "")
         raise OrchError(f"Nothing that fits has been tuned. Run 'orch tune {wanted}' first.")
+    for message in dict.fromkeys(message for tuning in shown for message in tuning.outdated):
+        logging.getLogger("orch").warning("%s", message)
     if output:
         shown[0].save(output)
         if not options.quiet:

@@ -8,7 +8,8 @@ from orch.sizes import format_size
 
 def print_summary(summary: PlanSummary) -> None:
     place = "in place" if summary.inplace else "out of place"
-    say(f"{summary.name}: {summary.collective} on {counted(summary.ranks, 'rank')}, {place}")
+    root = "" if summary.root is None else f", with root {summary.root}"
+    say(f"{summary.name}: {summary.collective} on {counted(summary.ranks, 'rank')}{root}, {place}")
     say(f"Plan:     {summary.digest[:8]}, dialect {summary.dialect}, protocol {summary.protocol}")
     say(f"Geometry: up to {counted(summary.most_blocks, 'thread block')} a rank, of {summary.threads} threads")
     upper = "any size" if summary.max_size is None else format_size(summary.max_size)
@@ -27,7 +28,8 @@ def print_summary(summary: PlanSummary) -> None:
     )
     say()
     say(f"Ops of rank {summary.rank} (i: input, o: output, s: scratch, s*: packets, rN.: on rank N)")
-    for number, ops in enumerate(summary.blocks):
+    for number, (ops, sources) in enumerate(zip(summary.blocks, summary.sources, strict=True)):
         say(f"thread block {number}")
-        for position, op in enumerate(ops):
-            say(f"  {position:>3}  {op}")
+        width = max((len(source or "") for source in sources), default=0)
+        for position, (op, source) in enumerate(zip(ops, sources, strict=True)):
+            say(f"  {position:>3}  {(source or '').ljust(width and width + 2)}{op}")

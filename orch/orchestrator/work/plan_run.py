@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import Self
 
 from orch.dtypes import require_reducible
-from orch.errors import UsageError
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.work.interface import AttemptContext
 from orch.plans.checker.verdict import Checked, examine
@@ -14,14 +13,6 @@ from orch.plans.ir import Plan
 from orch.plans.ranges import require_in_range
 from orch.records import Report
 from orch.settings import Settings
-
-
-def require_ranks(plan: Plan, gpus: int | None) -> None:
-    if gpus is not None and gpus != plan.ranks:
-        raise UsageError(
-            f"{plan.origin}: the plan has {plan.ranks} ranks in its 'gpus' list, but --gpus is {gpus}. "
-            f"Use --gpus {plan.ranks}, or a plan written for {gpus}."
-        )
 
 
 def require_runnable(plan: Plan, settings: Settings) -> None:

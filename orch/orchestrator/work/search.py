@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import msgspec
@@ -15,12 +14,14 @@ from orch.db.database import Database
 from orch.db.journal import read_entries
 from orch.db.values import Subject
 from orch.errors import OrchError, UsageError
+from orch.loading.choices import PlanChoices, combinations
+from orch.loading.naming import PlanLike, bare_collective, is_python, plan_for
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.work.interface import AttemptContext
-from orch.orchestrator.work.plan_run import require_ranks, require_runnable
+from orch.orchestrator.work.plan_run import require_runnable
 from orch.orchestrator.work.sweep_sizes import tuning_sizes
-from orch.plans.collectives import COLLECTIVES, collective_name
-from orch.plans.formats.loader import PlanLike, as_plan, parse_plan
+from orch.plans.collectives import COLLECTIVES
+from orch.plans.formats.loader import parse_plan
 from orch.plans.ir import Plan
 from orch.records import Run, Trial
 from orch.settings import Settings, as_list, make_geometry
@@ -104,39 +105,44 @@ def make_space(threads: Any, split: Any, packet: Any, pattern: str | None) -> Sp
     )
 
 
-def resolve_target(target: PlanLike, gpus: int | None) -> Plan | str:
-    """A plan, or the name of a collective whose built-in algorithms are wanted."""
-    if isinstance(target, str) and collective_name(target) in COLLECTIVES and not Path(target).is_file():
-        return collective_name(target)
+def resolve_target(target: PlanLike, choices: PlanChoices) -> Sequence[Plan | str]:
+    """Plans, or the name of a collective whose built-in algorithms are wanted. Each param has a list of values."""
+    if collective := bare_collective(target):
+        return [collective]
     if isinstance(target, str) and not os.path.lexists(target) and target.isalpha():
         raise UsageError(
             f"{target!r} is neither a file nor a collective. The collectives are {', '.join(COLLECTIVES)}."
         )
-    plan = as_plan(target)
-    require_ranks(plan, gpus)
-    return plan
+    varied = combinations(choices.params if is_python(target) else {})
+    return [plan_for(target, choices._replace(params=params)) for params in varied]
+
+
+def require_use_of_params(targets: Sequence[PlanLike], choices: PlanChoices) -> None:
+    if choices.params and not any(map(is_python, targets)):
+        raise UsageError(f"No plan is a Python file, so none takes {min(choices.params)!r}. Leave that out.")
 
 
 def make_searches(
     targets: Sequence[Plan | str],
-    gpus: int | None,
+    choices: PlanChoices,
     settings: Settings,
     space: Space,
     budget_s: float | None,
     fresh: bool,
 ) -> list[Search]:
-    """Plans compete if they have the same collective and rank count."""
+    """Plans compete if they have the same collective, rank count and root."""
     if budget_s is not None and not budget_s > 0:
         raise UsageError(f"--budget is {budget_s:g}. Give a number of seconds above 0.")
-    files: dict[tuple[str, int], list[Plan]] = defaultdict(list)
-    named: dict[tuple[str, int], dict[str, Plan]] = {}
+    files: dict[tuple[str, int, int], list[Plan]] = defaultdict(list)
+    named: dict[tuple[str, int, int], dict[str, Plan]] = {}
+    gpus, root = choices.gpus, choices.root or 0
     for target in targets:
         if isinstance(target, Plan):
-            files[target.collective, target.ranks].append(target)
+            files[target.collective, target.ranks, target.root].append(target)
         elif gpus is None:
             raise UsageError(f"Tuning the built-in algorithms of {target} needs a rank count. Add --gpus N.")
         else:
-            named[target, gpus] = built_ins(target, gpus, settings.nodes or 1)
+            named[target, gpus, root] = built_ins(target, gpus, settings.nodes or 1, root)
     contests = list(dict.fromkeys([*named, *files]))
     searches = []
     for contest in contests:

@@ -10,7 +10,7 @@ from orch.agents.agent import Agent
 from orch.agents.measure import Measurement
 from orch.db.database import patiently
 from orch.db.history import find_run
-from orch.db.trials import stored_trials
+from orch.db.trials import stored_trials, was_tuned_in_another_form
 from orch.db.values import PackedTrace, Sampled
 from orch.errors import OrchError, UnsoundSizeError
 from orch.journal_entry import Entry
@@ -22,6 +22,7 @@ from orch.orchestrator.work.observation import Observation
 from orch.orchestrator.work.results import summarise
 from orch.orchestrator.work.sweep_sizes import resolve_sizes
 from orch.phrases import counted, figure
+from orch.plans.algorithms import tune_again
 from orch.plans.checker.coverage import Coverage, joined
 from orch.plans.checker.verdict import Checked
 from orch.plans.ir import Plan
@@ -78,7 +79,10 @@ class Sweeper:
             choices |= {size: None for size, trial in choices.items() if trial and self._admit(size, trial.split)}
             program = lower(plan, group.topology, self._checked, op=settings.op)
             done = writer.placed(group.agents, group.setting)
-            writer.describe(notes=method_notes(program, group, settings, with_nccl, choices))
+            notes = method_notes(program, group, settings, with_nccl, choices)
+            if tuned and not trials and patiently(lambda: was_tuned_in_another_form(writer.database, plan)):
+                notes.append(tune_again(plan.name))
+            writer.describe(notes=notes)
             if done:
                 self._journal.warn(f"Resuming after {counted(len(done), 'finished size')}.")
             group.call(Agent.load, program)

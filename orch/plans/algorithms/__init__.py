@@ -1,6 +1,8 @@
 """The built-in algorithms, written on the public builder."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -76,3 +78,17 @@ def single_rank_plan(collective: str) -> Plan:
     b = Cluster(collective, 1, 1, 0).builder(name=f"{collective}_copy_n1")
     b.copy(b.input[0], b.output[0])
     return b.plan()
+
+
+def is_outdated(plan: Plan) -> bool:
+    """Whether it has the name of a built-in, and other content."""
+    match = re.fullmatch(rf"{re.escape(plan.collective)}_([a-z]+)_(?:n\d+|(\d{{1,4}})x\d+)(?:_root\d+)?", plan.name)
+    with suppress(UsageError):
+        if match:
+            today = new_plan(plan.collective, plan.ranks, match[1], int(match[2] or 1), root=plan.root)
+            return today.name == plan.name and today.digest != plan.digest
+    return False
+
+
+def tune_again(name: str) -> str:
+    return f"{name} has changed since it was tuned, and the results are of its earlier form. Tune it again."

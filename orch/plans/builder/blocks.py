@@ -17,8 +17,6 @@ from orch.plans.ir import (
     Buffer,
     Counter,
     Move,
-    Nop,
-    Op,
     Operand,
     Pipeline,
     Plan,
@@ -30,6 +28,7 @@ from orch.plans.ir import (
     Take,
     Transfer,
 )
+from orch.plans.op_catalog import with_nops
 
 
 class _End(NamedTuple):
@@ -81,10 +80,9 @@ class _LaneWriter:
             for part in (agenda.opening, agenda.body, agenda.closing)
         )
         if not (self._pipeline and body):
-            return Block(track.rank, _with_nops([*opening, *body, *closing])[0])
-        looped = Pipeline(body[0].site, "pipeline", self._pipeline, 1, sum(_with_nops(body), ()))
-        ops: list[Op] = [*sum(_with_nops(opening), ()), looped, *_with_nops(closing)[0]]
-        return Block(track.rank, tuple(ops))
+            return Block(track.rank, with_nops([*opening, *body, *closing]))
+        looped = Pipeline(body[0].site, "pipeline", self._pipeline, 1, with_nops(body, more_follow=True))
+        return Block(track.rank, (*with_nops(opening, more_follow=True), looped, *with_nops(closing)))
 
     def _ops(self, batch: Batch, track: Track, lane: int) -> Iterator[SimpleOp]:
         if batch.by_hand:
@@ -108,7 +106,7 @@ class _LaneWriter:
         if sync.name == "barrier":
             numbers = self._numbers[sync.by, "barrier"]
             number = numbers.setdefault(sync.others, len(numbers)) * self._lanes + lane
-            yield Barrier(_site(sync.by, sync.source), "barrier", number, len(sync.others))
+            yield Barrier(Site.unnumbered(sync.by, sync.source), "barrier", number, len(sync.others))
             return
         pairs = ((peer, sync.by) if sync.name == "signal" else (sync.by, peer) for peer in sync.others)
         counters = (self._counter(owner, sync.via, sender, sync.link) for owner, sender in pairs)
@@ -128,7 +126,7 @@ class _LaneWriter:
                 name = "sem_release" if op is Post else "sem_acquire"
             elif kind == "memory" and all(end.relaxed for end in group):
                 name = f"rlx{name}"
-            yield op(_site(rank, group[0].source), name, tuple(_in_lane(end.counter, lane) for end in group))
+            yield op(Site.unnumbered(rank, group[0].source), name, tuple(_in_lane(end.counter, lane) for end in group))
 
     def _transfer(self, fused: Fused, track: Track, lane: int) -> Transfer:
         def placed(operand: Operand) -> Operand:
@@ -141,23 +139,9 @@ class _LaneWriter:
         peers = [move.destinations[0].rank for move in moves if fused.through_ports]
         ports = (self._counter(peer, "port", track.rank, (track.block, track.block)) for peer in peers)
         share = WHOLE if self._pipeline else Share(lane, self._lanes)
-        site = _site(track.rank, fused.source)
+        site = Site.unnumbered(track.rank, fused.source)
         return Transfer(site, fused.name, moves, share, ports=tuple(_in_lane(port, lane) for port in ports))
-
-
-def _site(rank: int, source: str) -> Site:
-    """The reader numbers the ops once the plan is written."""
-    return Site.added(rank)._replace(source=source)
 
 
 def _in_lane(counter: Counter, lane: int) -> Counter:
     return counter._replace(number=counter.number + lane)
-
-
-def _with_nops(ops: list[SimpleOp]) -> tuple[tuple[SimpleOp, ...], tuple[SimpleOp, ...]]:
-    """With the `nop`s that MSCCL++ needs between them, and apart, the one that any further op would need."""
-    spaced: list[SimpleOp] = []
-    for op in ops:
-        spaced += [op] if isinstance(op, Post) else [op, Nop(op.site, "nop")]
-    end = len(spaced) - (bool(spaced) and isinstance(spaced[-1], Nop))
-    return tuple(spaced[:end]), tuple(spaced[end:])

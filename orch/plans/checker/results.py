@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from orch.phrases import counted
+from orch.plans.checker.blame import Lineage, Suspect
 from orch.plans.checker.findings import Findings, list_numbers
 from orch.plans.checker.hazards import describe_region
 from orch.plans.checker.memory import History, Memory
@@ -29,12 +30,34 @@ def report_wrong_results(walk: Walk, memory: Memory, findings: Findings) -> None
         findings.add("wrong-result", "mixed", 0, lambda: mixed)
         return
     racy = findings.has("race")
-    for (space, first, last), expected in _expected(walk, memory, _likeliest_shift(walk, memory)):
-        for start, end, history in memory.spaces[space].between(first, last):
-            if history.value != expected:
-                writer = history.earliest_writers[0].op if history.earliest_writers else None
-                explain = partial(_explain, walk, memory, (space, start, end), history, expected, racy)
-                findings.add("wrong-result", bool(writer), writer.site if writer else space >> 2, explain)
+    wrong = [
+        ((space, start, end), history, expected)
+        for (space, first, last), expected in _expected(walk, memory, _likeliest_shift(walk, memory))
+        for start, end, history in memory.spaces[space].between(first, last)
+        if history.value != expected
+    ]
+    if wrong and plan.has_source_lines and _report_likeliest_line(walk, memory, wrong, racy, findings):
+        return
+    for region, history, expected in wrong:
+        writer = history.earliest_writers[0].op if history.earliest_writers else None
+        explain = partial(_explain, walk, memory, region, history, expected, racy)
+        findings.add("wrong-result", bool(writer), writer.site if writer else region[0] >> 2, explain)
+
+
+def _report_likeliest_line(
+    walk: Walk, memory: Memory, wrong: list[tuple[Region, History, Value]], racy: bool, findings: Findings
+) -> bool:
+    lineage = Lineage(walk)
+    suspects = [(suspect, case) for case in wrong if (suspect := lineage.suspect(*case[0][:2]))]
+    likeliest = min((suspect for suspect, _ in suspects), key=lambda each: each.doubt, default=None)
+
+    def explain(suspect: Suspect, region: Region, history: History, expected: Value) -> str:
+        return _explain(walk, memory, region, history, expected, racy, lineage.advice(suspect, *region[:2]))
+
+    for suspect, case in suspects:
+        if likeliest and (suspect.doubt[0], suspect.op.site.source) == (likeliest.doubt[0], likeliest.op.site.source):
+            findings.add("wrong-result", "line", suspect.op.site, partial(explain, suspect, *case))
+    return bool(likeliest)
 
 
 def _likeliest_shift(walk: Walk, memory: Memory) -> int:
@@ -60,7 +83,9 @@ def _expected(walk: Walk, memory: Memory, shift: int) -> Iterator[tuple[Region, 
             yield (space, first, first + at_once * part_bytes), ((INPUTS, origin - first, (1 << len(senders)) - 1),)
 
 
-def _explain(walk: Walk, memory: Memory, region: Region, history: History, expected: Value, racy: bool) -> str:
+def _explain(
+    walk: Walk, memory: Memory, region: Region, history: History, expected: Value, racy: bool, advice: str = ""
+) -> str:
     space, first, _ = region
     _, start = walk.address(Operand(space >> 2, Buffer.OUTPUT, 0))
     output = Operand(space >> 2, Buffer.OUTPUT, (first - start) // walk.chunk_bytes)
@@ -72,7 +97,7 @@ def _explain(walk: Walk, memory: Memory, region: Region, history: History, expec
         f"{'In one possible order, ' if racy and writer else 'At the end, '}{describe_region(walk, region, output)}\n"
         f"  holds:       {_describe(walk, memory, history.value, first)}\n"
         f"  should hold: {_describe(walk, memory, expected, first)}\n"
-        f"{_short_pipeline(walk, region) or plain}"
+        f"{_short_pipeline(walk, region) or advice or plain}"
     )
 
 

@@ -12,12 +12,10 @@ from orch.plans.checker.ordering import Rules
 from orch.plans.checker.safeguards import Safeguards
 from orch.plans.checker.shapes import ROUNDS
 from orch.plans.checker.upstream import report_upstream_differences, upstream_span
-from orch.plans.formats.loader import PlanLike, as_plan
 from orch.plans.ir import Plan
 from orch.plans.layout import UNIT, chunk_bytes_at, message_chunks, rounds, share_span
 from orch.plans.ranges import range_faults
 from orch.records import Report
-from orch.sizes import parse_size
 
 
 class Checked(NamedTuple):
@@ -25,12 +23,6 @@ class Checked(NamedTuple):
     safeguards: Safeguards
     covered: range = range(0)  # the 16-byte units in a chunk for which `ok` holds
     depends_on_split: bool = False
-
-
-@collector_paused()
-def check(plan: PlanLike, size: int | str | None = None) -> Report:
-    """Looks for deadlocks, races, wrong results and accesses out of range, at `size` or at any."""
-    return examine(as_plan(plan), None if size is None else parse_size(size)).report
 
 
 def faults_of(report: Report) -> str:

@@ -21,17 +21,22 @@ def read_file(path: str | os.PathLike[str]) -> tuple[bytes, str]:
     return files.read_file(path, MAX_FILE_BYTES, "Save it without indentation.", PlanError)
 
 
+def decode(data: bytes, origin: str) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise PlanError(f"{origin}: byte {error.start} is not valid text. Save the plan as UTF-8.") from None
+
+
 def parse_document(data: bytes, origin: str) -> dict[str, Any]:
     """Keys come back in lower case. Lines above the opening brace, such as a generator's log, are skipped."""
     too_deep = PlanError(f"{origin}: the JSON nests more than {MAX_NESTING} deep. Is this a plan?")
+    text = decode(data, origin)
     try:
-        text = data.decode(json.detect_encoding(data))
         start = _PLAN_START.search(text)
         # Blanking what is skipped keeps the line numbers of errors true.
         skipped = start.end() - 1 if start else 0
         document = json.loads("\n" * text.count("\n", 0, skipped) + text[skipped:], object_pairs_hook=_object)
-    except UnicodeDecodeError as error:
-        raise PlanError(f"{origin}: byte {error.start} is not valid text. Save the plan as UTF-8 JSON.") from None
     except json.JSONDecodeError as error:
         if not text.strip():
             raise PlanError(f"{origin}: the file is empty. Write the plan again.") from None

@@ -7,3 +7,4 @@ MAX_OPS = 1_000_000
 MAX_OPERANDS = 4_000_000  # with each member of a switch group counted
 MAX_CHUNKS = 1 << 20
 MAX_COUNT = (1 << 31) - 1  # any other whole number in a plan, except its size bounds
+MAX_XML_ELEMENTS = MAX_OPS // 8  # a step becomes up to eight ops

@@ -9,26 +9,24 @@ from orch.gc_pause import collector_paused
 from orch.plans.formats.digest import digest_of
 from orch.plans.formats.document import JsonObject, parse_document, read_file
 from orch.plans.formats.limits import MAX_OPS, MAX_RANKS
+from orch.plans.formats.msccl_xml import read_xml
 from orch.plans.formats.roots import read_root
 from orch.plans.formats.v1 import read_v1
 from orch.plans.formats.v2 import read_v2
 from orch.plans.formats.v2_writer import write_v2
+from orch.plans.formats.xml_document import is_xml, parse_xml
 from orch.plans.ir import Plan
 
-PlanLike = Plan | str | os.PathLike[str]
 
-
-def load(path: str | os.PathLike[str]) -> Plan:
-    """Reads a plan of either dialect. Raises `PlanError`, naming the place, if it cannot be read."""
+def read_plan(path: str | os.PathLike[str]) -> Plan:
+    """JSON of either dialect, or XML. Raises `PlanError`, naming the place, if it cannot be read."""
     return parse_plan(*read_file(path))
-
-
-def as_plan(plan: PlanLike) -> Plan:
-    return plan if isinstance(plan, Plan) else load(plan)
 
 
 @collector_paused()
 def parse_plan(data: bytes, origin: str) -> Plan:
+    if is_xml(data):
+        return reread(read_xml(parse_xml(data, origin)), origin)
     root = JsonObject(parse_document(data, origin), f"{origin}:")
     ranks = len(root.items("gpus"))
     if not 1 <= ranks <= MAX_RANKS:

@@ -1,16 +1,18 @@
 """The root of a rooted collective. MSCCL++'s files do not record it, so it may have to be read from the ops."""
 
-from orch.plans.collectives import COLLECTIVES
+from orch.plans.collectives import COLLECTIVES, recorded_root
 from orch.plans.formats.document import JsonObject
 from orch.plans.ir import Buffer, Plan
 
 
 def read_root(document: JsonObject, plan: Plan) -> int:
-    collective = COLLECTIVES.get(plan.collective)
-    if not collective or not collective.is_rooted:
+    if recorded_root(plan) is None:
         return 0
-    if "root" in document:
-        return document.number("root", most=plan.ranks - 1)
+    return document.number("root", most=plan.ranks - 1) if "root" in document else _evident_root(plan)
+
+
+def _evident_root(plan: Plan) -> int:
+    collective = COLLECTIVES[plan.collective]
     sending: set[int] = set()
     receiving: set[int] = set()
     users: set[int] = set()  # of the buffer that only the root needs

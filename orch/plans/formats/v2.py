@@ -37,16 +37,14 @@ from orch.plans.ir import (
     Take,
     Transfer,
 )
-from orch.plans.op_catalog import FORMS, Operands, Role, form_of, summed
+from orch.plans.op_catalog import CONTROLS, FORMS, REACH_KEYS, Operands, Role, form_of, summed
 
 T = TypeVar("T")
 _LINK_TYPES = ("memory", "port")
 _CHANNEL_TYPES = (*_LINK_TYPES, "switch")
-_CONTROL_OPS = ("nop", "barrier", "signal", "wait", "rlxsignal", "rlxwait", "flush", "sem_release", "sem_acquire")
-_OPS = dict.fromkeys((*_CONTROL_OPS, *FORMS, "pipeline"))
+_OPS = CONTROLS | FORMS
 _SOURCE_LINE = re.compile(r".{1,4096}:\d{1,9}")
 _PLAIN_NOP = {"name": "nop"}
-_REACH_KEYS = {"local": "type", "remote": "buffer_id", "group": "switch_channel_id"}
 
 
 def read_v2(root: JsonObject, gpus: list[JsonObject]) -> Plan:
@@ -158,7 +156,7 @@ class _BlockReader:
                 node.pick(self._rank.spec.semaphores, number, "semaphore id", "the rank's semaphores")
             semaphores = tuple(Counter(site.rank, "semaphore", site.rank, number) for number in ids)
             return Post(site, name, semaphores) if name == "sem_release" else Take(site, name, semaphores)
-        near_ends = self._channels(node, node.choice("channel_type", ("port",) if name == "flush" else _LINK_TYPES))
+        near_ends = self._channels(node, node.choice("channel_type", CONTROLS[name].channel_types))
         if name in ("wait", "rlxwait"):
             return Take(site, name, tuple(near_ends))
         return (Flush if name == "flush" else Post)(site, name, tuple(map(far_end, near_ends)))
@@ -211,7 +209,7 @@ class _BlockReader:
         ]
 
     def _operand(self, entry: JsonObject, role: Role, kind: str) -> list[Operand]:
-        key = _REACH_KEYS[role.reach]
+        key = REACH_KEYS[role.reach]
         if key not in entry:
             raise entry.error(f"this op takes a {role.reach} operand here. Give it a '{key}'.")
         if role.reach == "local":

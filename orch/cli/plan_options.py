@@ -1,0 +1,41 @@
+"""The arguments and options that name a plan."""
+
+from typing import Annotated
+
+import typer
+
+from orch.cli.common import OptionGroup, options
+from orch.loading.choices import PlanChoices, parse_params
+
+_FORMS = "A JSON, XML or Python file, FILE.py:NAME, COLLECTIVE:ALGO or run:RUN."
+PlanName = Annotated[str, typer.Argument(metavar="PLAN", help=_FORMS)]
+PlanNames = Annotated[list[str], typer.Argument(metavar="PLAN", help=f"{_FORMS} Repeatable.")]
+Root = Annotated[
+    int | None, typer.Option("--root", metavar="R", help="The root of a broadcast, reduce, gather or scatter.")
+]
+_Gpus = Annotated[int | None, typer.Option("--gpus", metavar="N", help="The number of ranks. Default: the plan's.")]
+_Nodes = Annotated[int | None, typer.Option("--nodes", metavar="N", help="The number of nodes to build the plan for.")]
+_Params = Annotated[
+    list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="For a Python plan's function. Repeatable.")
+]
+_ParamLists = Annotated[
+    list[str] | None, typer.Option("--param", metavar="NAME=V1,V2", help="Values to try in a Python plan. Repeatable.")
+]
+
+
+def _to_run(gpus: _Gpus = None, root: Root = None, param: _Params = None) -> PlanChoices:
+    return PlanChoices(gpus, None, root, parse_params(param or ()), options.db)
+
+
+def _to_tune(gpus: _Gpus = None, root: Root = None, param: _ParamLists = None) -> PlanChoices:
+    return PlanChoices(gpus, None, root, parse_params(param or (), several=True), options.db)
+
+
+def _to_read(gpus: _Gpus = None, nodes: _Nodes = None, root: Root = None, param: _Params = None) -> PlanChoices:
+    return _to_run(gpus, root, param)._replace(nodes=nodes)
+
+
+Choices = Annotated[PlanChoices, OptionGroup.of(_to_read)]
+# For these two, --nodes is among the run's settings.
+RunChoices = Annotated[PlanChoices, OptionGroup.of(_to_run)]
+TuneChoices = Annotated[PlanChoices, OptionGroup.of(_to_tune)]

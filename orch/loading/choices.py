@@ -1,0 +1,51 @@
+"""What a caller asks of a plan."""
+
+import ast
+from collections.abc import Iterable, Mapping
+from itertools import product
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from orch.errors import UsageError
+
+_MOST_COMBINATIONS = 1000
+
+
+class PlanChoices(NamedTuple):
+    """Python and built-ins are built for these. Any other plan must agree with them."""
+
+    gpus: int | None = None
+    nodes: int | None = None
+    root: int | None = None
+    params: Mapping[str, Any] = MappingProxyType({})
+    db: Any = None  # where run:RUN is looked up
+
+
+def parse_params(assignments: Iterable[str], *, several: bool = False) -> dict[str, Any]:
+    """Each is NAME=VALUE, or with `several` NAME=V1,V2. A value is a Python literal, or else text."""
+    params: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not name.isidentifier() or not text:
+            raise UsageError(f"--param is {assignment!r}. Give NAME=VALUE, as in --param lanes=4.")
+        if name in params:
+            raise UsageError(f"--param {name} is given twice. Give it once{', as V1,V2' if several else ''}.")
+        params[name] = (
+            [_literal(each.strip()) for each in text.split(",") if each.strip()] if several else _literal(text)
+        )
+    return params
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return text
+
+
+def combinations(values: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    count = 1
+    for name, listed in values.items():
+        if not 0 < (count := count * len(listed)) <= _MOST_COMBINATIONS:
+            raise UsageError(f"With {name}, the params have {count:,} combinations. Give 1 to {_MOST_COMBINATIONS:,}.")
+    return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]

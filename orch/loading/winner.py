@@ -1,0 +1,34 @@
+"""Recalls the plan and the geometry that won a tuning."""
+
+import logging
+
+from orch.db.database import Database
+from orch.db.trials import stored_tunings
+from orch.errors import OrchError
+from orch.loading.choices import PlanChoices
+from orch.loading.naming import PlanLike, bare_collective, plan_for
+from orch.plans.ir import Plan
+from orch.settings import Geometry, Settings
+from orch.sizes import format_size
+from orch.tuning.results import best_trial
+
+_logger = logging.getLogger(__name__)
+
+
+def tuned_winner(named: PlanLike, choices: PlanChoices, size: int) -> tuple[Plan, Geometry]:
+    """From the newest tuning that has one, on GPUs if there is any. For a collective, all its tuned plans compete."""
+    plan, any_plan = plan_for(named, choices), bare_collective(named)
+    tunings = stored_tunings(Database(choices.db), plan.collective, plan.ranks)
+    for tuning in sorted(tunings, key=lambda each: each.backend == "cpu"):
+        trials = [
+            trial
+            for trial in tuning.trials
+            if (tuning.plan(trial.plan_digest).root == plan.root if any_plan else trial.plan_digest == plan.digest)
+        ]
+        if trial := best_trial(trials, size, Settings().dtype):
+            _logger.warning("At %s, %s won on %s.", format_size(trial.size_bytes), trial.candidate, tuning.setting)
+            if trial.packet != Geometry().packet:
+                _logger.warning("A plan does not record its packet type. Run it with %s packets.", trial.packet)
+            return tuning.plan(trial.plan_digest), trial.geometry
+    wanted = f"{plan.origin} --gpus {plan.ranks} --size {format_size(size)}"
+    raise OrchError(f"Nothing that fits has been tuned. Run 'orch tune {wanted}' first.")

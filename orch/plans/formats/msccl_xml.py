@@ -1,0 +1,262 @@
+"""Reads MSCCL's XML. Its two-sided sends and receives become one-sided ops.
+
+Each FIFO gets room in its receiver's scratch for all that passes through it in a launch, so a send never waits for a
+receive. With the LL protocol the data travels as packets, and otherwise a signal follows each send.
+"""
+
+from collections import Counter as Tally
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from orch.plans.collectives import COLLECTIVES, collective_name
+from orch.plans.formats.limits import MAX_CHUNKS, MAX_RANKS
+from orch.plans.formats.roots import read_root
+from orch.plans.formats.shared_keys import read_buffer
+from orch.plans.formats.xml_document import Element
+from orch.plans.ir import (
+    NO_SIZE_LIMIT,
+    USER_BUFFERS,
+    Block,
+    Buffer,
+    Counter,
+    Operand,
+    Plan,
+    Post,
+    RankSpec,
+    SimpleOp,
+    Site,
+    Take,
+    Transfer,
+)
+from orch.plans.op_catalog import summed, with_nops
+
+_SENDS = ("s", "rcs", "rrcs", "rrs")
+_RECEIVES = ("r", "rcs", "rrc", "rrcs", "rrs")
+_TYPES = tuple(dict.fromkeys((*_SENDS, *_RECEIVES, "cpy", "re", "nop")))
+
+
+class _XmlStep(NamedTuple):
+    element: Element
+    number: int
+    type: str
+    chunks: int
+
+
+class _XmlBlock(NamedTuple):
+    element: Element
+    rank: int
+    number: int
+    steps: list[_XmlStep]
+
+
+@dataclass
+class _Fifo:
+    sender: int
+    receiver: int
+    link: int  # data is signalled on this, and the receiver's start on the next
+    start: int = 0
+    sent: int = 0  # chunks so far
+    received: int = 0
+
+
+def read_xml(algo: Element) -> Plan:
+    if algo.tag != "algo":
+        raise algo.error(f"the XML starts with <{algo.tag:.80}>, and an MSCCL algorithm with <algo>. Is this a plan?")
+    gpus = _by_number(algo.all("gpu"), "id")
+    ranks = algo.number("ngpus", len(gpus), least=1, most=MAX_RANKS)
+    if list(gpus) != list(range(ranks)):
+        raise algo.error(f"'ngpus' is {ranks}, with {len(gpus)} <gpu> elements. Give one for each id from 0 up.")
+    packets = algo.choice("proto", ("simple", "ll", "ll128"), "simple") == "ll"
+    collective = collective_name(algo.text("coll")).strip()
+    translation = _Translation([_spec(algo, gpu, collective, ranks) for gpu in gpus.values()], packets)
+    blocks = translation.blocks([block for rank, gpu in gpus.items() for block in _blocks(gpu, rank)])
+    min_size, max_size = (min(algo.number(key, 0, most=2**65), NO_SIZE_LIMIT) for key in ("minBytes", "maxBytes"))
+    if min_size > (max_size or NO_SIZE_LIMIT):
+        raise algo.error("'minBytes' is above 'maxBytes', so no size can run. Swap them.")
+    plan = Plan(
+        name=algo.text("name", collective),
+        collective=collective,
+        inplace=bool(algo.number("inplace", 0, most=1)),
+        specs=translation.specs(),
+        blocks=blocks,
+        protocol="LL" if packets else "Simple",
+        double_scratch=packets,
+        min_size=min_size,
+        max_size=max_size or NO_SIZE_LIMIT,
+    )
+    return replace(plan, root=read_root(algo, plan))
+
+
+def _by_number(elements: list[Element], key: str) -> dict[int, Element]:
+    numbered: dict[int, Element] = {}
+    for position, element in enumerate(elements):
+        if (first := numbered.setdefault(element.number(key, position), element)) is not element:
+            raise element.error(f"its '{key}' is also that of the <{first.tag}> at {first.place}. Give each its own.")
+    return dict(sorted(numbered.items()))
+
+
+def _spec(algo: Element, gpu: Element, collective: str, ranks: int) -> RankSpec:
+    inputs, outputs, scratch = (gpu.number(f"{letter}_chunks", 0, most=MAX_CHUNKS) for letter in "ios")
+    if kind := COLLECTIVES.get(collective):
+        total, parts = algo.number("nchunksperloop", least=1, most=MAX_CHUNKS), kind.parts_in_message(ranks)
+        if total % parts:
+            raise algo.error(f"'nchunksperloop' is {total}. For {collective}, give a multiple of the {ranks} ranks.")
+        inputs, outputs = (total // parts * kind.parts(buffer, ranks) for buffer in USER_BUFFERS)
+    return RankSpec(inputs, outputs, scratch)
+
+
+def _blocks(gpu: Element, rank: int) -> Iterator[_XmlBlock]:
+    for number, block in _by_number(gpu.all("tb"), "id").items():
+        steps = [
+            _XmlStep(step, position, kind, 0 if kind == "nop" else step.number("cnt", most=MAX_CHUNKS))
+            for position, step in _by_number(block.all("step"), "s").items()
+            for kind in [step.choice("type", _TYPES, what="step type")]
+        ]
+        yield _XmlBlock(block, rank, number, steps)
+
+
+class _Translation:
+    def __init__(self, declared: list[RankSpec], packets: bool) -> None:
+        self._declared, self._packets = declared, packets
+        self._scratch = [spec.scratch for spec in declared]
+        self._fifos: dict[tuple[int, int, int], _Fifo] = {}
+        self._links: Tally[tuple[int, int]] = Tally()
+        self._ends: dict[tuple[int, int, str], _Fifo] = {}  # by rank, block and direction
+        self._semaphores: list[dict[tuple[int, int], Counter]] = [{} for _ in declared]
+        self._unkept_sums: dict[tuple[int, int], int] = {}  # orch's op stores the sum that an `rrs` only sends
+        # Both by rank, block and step.
+        self._acquires: dict[tuple[int, int, int], Counter] = {}
+        self._releases: dict[tuple[int, int, int], list[Counter]] = defaultdict(list)
+
+    def specs(self) -> tuple[RankSpec, ...]:
+        return tuple(
+            spec._replace(scratch=scratch, semaphores=(0,) * len(semaphores))
+            for spec, scratch, semaphores in zip(self._declared, self._scratch, self._semaphores, strict=True)
+        )
+
+    def blocks(self, blocks: list[_XmlBlock]) -> tuple[Block, ...]:
+        for block in blocks if self._packets else ():  # below all packets, since MSCCL++ keeps both in one buffer
+            longest = max((step.chunks for step in block.steps if step.type == "rrs"), default=0)
+            self._unkept_sums[block.rank, block.number] = self._spare(block.rank, longest)
+        self._connect(blocks)
+        for block in blocks:
+            self._note_dependencies(block)
+        return tuple(Block(block.rank, with_nops(self._ops(block))) for block in blocks)
+
+    def _connect(self, blocks: list[_XmlBlock]) -> None:
+        users: dict[tuple[str, tuple[int, int, int]], Element] = {}
+        room: Tally[tuple[int, int, int]] = Tally()
+        for block, (key, types) in ((each, end) for each in blocks for end in (("send", _SENDS), ("recv", _RECEIVES))):
+            if not (steps := [step for step in block.steps if step.type in types]):
+                continue
+            peer = block.element.number(key, -1, least=-1, most=len(self._declared) - 1)
+            if peer in (-1, block.rank):
+                raise steps[0].element.error(f'its <tb> has {key}="{peer}". Give it another rank to {key} with.')
+            sender, receiver = (block.rank, peer) if key == "send" else (peer, block.rank)
+            name = sender, receiver, block.element.number("chan", 0)
+            if (first := users.setdefault((key, name), block.element)) is not block.element:
+                raise block.element.error(f"the <tb> at {first.place} has the same '{key}' and 'chan'. Change one.")
+            if name not in self._fifos:
+                self._fifos[name] = _Fifo(sender, receiver, 2 * self._links[sender, receiver])
+                self._links[sender, receiver] += 1
+            self._ends[block.rank, block.number, key] = self._fifos[name]
+            room[name] = max(room[name], sum(step.chunks for step in steps))
+        for name, fifo in self._fifos.items():
+            fifo.start = self._spare(fifo.receiver, room[name])
+
+    def _spare(self, rank: int, chunks: int) -> int:
+        self._scratch[rank] += chunks
+        return self._scratch[rank] - chunks
+
+    def _note_dependencies(self, block: _XmlBlock) -> None:
+        """Each pair of blocks has a semaphore. A wait for a step that is missing never ends, as the checker reports."""
+        awaited: dict[int, int] = defaultdict(lambda: -1)
+        semaphores = self._semaphores[block.rank]
+        for step in block.steps:
+            other, position = (step.element.number(key, -1, least=-1) for key in ("depid", "deps"))
+            if other != -1 and position > awaited[other]:
+                awaited[other] = position
+                fresh = Counter(block.rank, "semaphore", block.rank, len(semaphores))
+                semaphore = semaphores.setdefault((other, block.number), fresh)
+                self._acquires[block.rank, block.number, step.number] = semaphore
+                self._releases[block.rank, other, position].append(semaphore)
+
+    def _ops(self, block: _XmlBlock) -> Iterator[SimpleOp]:
+        outgoing, incoming = self._fifos_of(block)
+        own_site = Site.unnumbered(block.rank, block.element.place)
+        # A receiver's room is free once it has started. Packets have two halves, so they may be one launch ahead.
+        if incoming:
+            yield Post(own_site, "rlxsignal", (_started(incoming),))
+        room_is_free = [Take(own_site, "rlxwait", (_started(outgoing),))] if outgoing else []
+        for step in block.steps:
+            site, key = Site.unnumbered(block.rank, step.element.place), (block.rank, block.number, step.number)
+            if key in self._acquires:
+                yield Take(site, "sem_acquire", (self._acquires[key],))
+            if step.type in _SENDS and room_is_free and not self._packets:
+                yield replace(room_is_free.pop(), site=site)
+            yield from self._step(block, step, site)
+            if key in self._releases:
+                yield Post(site, "sem_release", tuple(self._releases[key]))
+        yield from room_is_free
+
+    def _fifos_of(self, block: _XmlBlock) -> list[_Fifo | None]:
+        return [self._ends.get((block.rank, block.number, key)) for key in ("send", "recv")]
+
+    def _step(self, block: _XmlBlock, step: _XmlStep, site: Site) -> Iterator[SimpleOp]:
+        outgoing, incoming = self._fifos_of(block)
+        buffer = Buffer.PACKETS if self._packets else Buffer.SCRATCH
+        arrived, sent = [], []
+        if incoming and step.type in _RECEIVES:
+            arrived = [Operand(incoming.receiver, buffer, incoming.start + incoming.received)]
+            incoming.received += step.chunks
+            if not self._packets:
+                yield Take(site, "wait", (_filled(incoming),))
+        if outgoing and step.type in _SENDS:
+            sent = [Operand(outgoing.receiver, buffer, outgoing.start + outgoing.sent)]
+            outgoing.sent += step.chunks
+        for name, sources, destinations in self._moves(block, step, arrived, sent) if step.chunks else ():
+            yield Transfer(site, name, (summed(sources, destinations, step.chunks),))
+        if outgoing and sent and not self._packets:
+            yield Post(site, "signal", (_filled(outgoing),))
+
+    def _moves(
+        self, block: _XmlBlock, step: _XmlStep, arrived: list[Operand], sent: list[Operand]
+    ) -> list[tuple[str, list[Operand], list[Operand]]]:
+        rank = block.rank
+
+        def own(side: str) -> list[Operand]:
+            buffer, first = read_buffer(step.element, f"{side}buf"), step.element.number(f"{side}off")
+            if buffer is Buffer.SCRATCH and first + step.chunks > (declared := self._declared[rank].scratch):
+                raise step.element.error(
+                    f"index out of range: it uses {Operand(rank, buffer, first).describe(step.chunks)}, whose "
+                    f"'s_chunks' is {declared}. Lower '{side}off' or 'cnt', or declare more chunks."
+                )
+            return [Operand(rank, buffer, first)]
+
+        suffix = "pkt" if self._packets else ""
+        if step.type == "cpy":
+            return [("copy", own("src"), own("dst"))]
+        if step.type == "re":
+            return [("re", own("dst") + own("src"), own("dst"))]
+        if step.type == "s":
+            return [("ppkt" if self._packets else "put", own("src"), sent)]
+        if step.type in ("r", "rcs"):
+            if self._packets:
+                return [*([("rppkt", arrived, sent)] if sent else []), ("upkt", arrived, own("dst"))]
+            return [("res" if sent else "copy", arrived, own("dst") + sent)]
+        kept = own("dst") if step.type != "rrs" else arrived
+        if step.type == "rrs" and self._packets:
+            kept = [Operand(rank, Buffer.SCRATCH, self._unkept_sums[rank, block.number])]
+        return [(f"{'res' if sent else 're'}{suffix}", own("src") + arrived, kept + sent)]
+
+
+def _filled(fifo: _Fifo) -> Counter:
+    return Counter(fifo.receiver, "memory", fifo.sender, fifo.link)
+
+
+def _started(fifo: _Fifo) -> Counter:
+    return Counter(fifo.sender, "memory", fifo.receiver, fifo.link + 1)
