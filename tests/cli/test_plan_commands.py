@@ -35,7 +35,9 @@ def test_built_ins_take_any_rank_count(ranks):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("broadcast --gpus 4", "not a collective"),
+        ("hypercube --gpus 4", "not a collective"),
+        ("allreduce --gpus 4 --root 1", "has no root"),
+        ("gather --gpus 4 --root 4", "Give one from 0 to 3"),
         ("allreduce --gpus 65", "from 2 to 64"),
         ("allreduce --gpus 4 --algo tree", "Use one of direct"),
         ("allreduce --gpus 4 --nodes 3", "do not spread evenly"),

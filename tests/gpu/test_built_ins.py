@@ -1,9 +1,12 @@
+import numpy as np
 import pytest
 
 import orch
 from orch.settings import Settings
 from tests.support.in_process import measure_in_process
-from tests.support.samples import BUILT_INS
+from tests.support.oracle import assert_right, expected_outputs, random_inputs
+from tests.support.random_programs import RandomProgram
+from tests.support.samples import ALGORITHM_FILES, BUILT_INS, DTYPES, ROOTED
 
 pytestmark = pytest.mark.gpu
 
@@ -19,3 +22,62 @@ def test_every_built_in_is_right(collective, algo, ranks):
 def test_sixty_four_ranks_share_one_gpu(algo):
     plan = orch.new_plan("allreduce", 64, algo)
     assert measure_in_process(plan, [100_002], Settings(iters=2, warmup=0), "cuda")[0].fault == ""
+
+
+@pytest.mark.parametrize("collective", ROOTED)
+@pytest.mark.parametrize("ranks", [2, 3, 8, 16])
+def test_rooted_collectives_are_right_at_a_middle_and_the_last_root(collective, ranks):
+    for root, algo in ((ranks // 2, "packet"), (ranks // 2, "direct"), (ranks - 1, "direct")):
+        plan = orch.new_plan(collective, ranks, algo, root=root)
+        assert measure_in_process(plan, [100_002], Settings(iters=2, warmup=0), "cuda")[0].fault == ""
+
+
+@pytest.mark.parametrize("path", ALGORITHM_FILES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("ranks", [4, 8, 16])
+def test_the_example_algorithms_are_right(path, ranks):
+    plan = orch.load(path, gpus=ranks, lanes=ranks // 4)
+    measurements = measure_in_process(plan, [1002, 8 << 20], Settings(iters=2, warmup=0), "cuda")
+    assert [measurement.fault for measurement in measurements] == ["", ""]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_end_right(seed):
+    plan = RandomProgram(seed, then_right=True).plan()
+    assert measure_in_process(plan, [20_000], Settings(iters=20, warmup=0), "cuda")[0].fault == ""
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_reduction_is_chosen_at_the_call(dtype):
+    for op, collective, algo in (
+        ("avg", "allreduce", "twoshot"),
+        ("avg", "reduce", "direct"),
+        ("min", "reducescatter", "ring"),
+    ):
+        settings = Settings(dtype=dtype, op=op, iters=2, warmup=0, split=2, trace=op == "avg")
+        assert measure_in_process(orch.new_plan(collective, 3, algo), [100_004], settings, "cuda")[0].fault == ""
+
+
+@pytest.mark.parametrize("op", ["avg", "max"])
+def test_execute_reduces_as_numpy_does(op):
+    import cupy
+
+    plan = orch.new_plan("reduce", 3, root=1)
+    for dtype in ("float16", "int32"):
+        inputs = random_inputs(plan, 1001, dtype)
+        assert_right(plan, inputs, [each.get() for each in orch.execute(plan, map(cupy.asarray, inputs), op=op)], op)
+
+
+@pytest.mark.parametrize(
+    ("collective", "algo"), [("allgather", "packet"), ("alltoall", "direct"), ("broadcast", "direct")]
+)
+def test_any_type_is_moved_bit_for_bit(collective, algo):
+    import cupy
+
+    plan, random = orch.new_plan(collective, 3, algo), np.random.default_rng(0)
+    for dtype, elements in (("uint8", 3), ("uint8", 3003), ("int16", 3003), ("int64", 3003)):
+        inputs = [np.frombuffer(random.bytes(elements * np.dtype(dtype).itemsize), dtype) for _ in range(3)]
+        outputs = orch.execute(plan, map(cupy.asarray, inputs))
+        np.testing.assert_array_equal([each.get() for each in outputs], expected_outputs(collective, inputs))
+    for dtype in ("fp8", "int64"):
+        settings = Settings(dtype=dtype, iters=2, warmup=0, split=2)
+        assert measure_in_process(plan, [100_001], settings, "cuda")[0].fault == ""

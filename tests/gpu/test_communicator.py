@@ -2,7 +2,9 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import pytest
 import orch
 from orch.plans.collectives import COLLECTIVES
 from tests.support.oracle import assert_right, expected_outputs, random_inputs
-from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES
+from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES, ROOTED
 from tests.support.subtle_plans import SOUND_FROM_64
 
 pytestmark = pytest.mark.gpu
@@ -21,7 +23,7 @@ def inputs_for(collective, elements, seed=0):
 
 
 def every_collective_at_any_size(comm, cupy):
-    for collective in COLLECTIVES:
+    for collective in (name for name in COLLECTIVES if name not in ROOTED):
         for elements in (1, 1001, 70_000):
             inputs = inputs_for(collective, elements)
             expected = expected_outputs(collective, inputs)[comm.rank]
@@ -32,6 +34,46 @@ def every_collective_at_any_size(comm, cupy):
             np.testing.assert_array_equal(send.get(), inputs[comm.rank])
             if len(expected) == len(send):
                 np.testing.assert_array_equal(getattr(comm, collective)(send).get(), expected)
+
+
+def rooted_collectives_change_only_what_they_define(comm, cupy):
+    for collective, (root, elements) in product(ROOTED, [(0, 1001), (1, 70_000)]):
+        inputs = inputs_for(collective, elements)
+        expected = expected_outputs(collective, inputs, root=root)[comm.rank]
+        has_result = comm.rank == root or collective in ("broadcast", "scatter")
+        call, send = partial(getattr(comm, collective), root=root), cupy.asarray(inputs[comm.rank])
+        recv = call(send, cupy.full(len(expected), 99, cupy.float32))
+        np.testing.assert_array_equal(recv.get(), expected if has_result else 99)
+        np.testing.assert_array_equal(send.get(), inputs[comm.rank])
+        if collective in ("broadcast", "reduce"):
+            np.testing.assert_array_equal(call(send).get(), expected if has_result else inputs[comm.rank])
+        else:
+            unused = {"gather": (send, None), "scatter": (None, recv)}[collective]
+            recv.fill(99)
+            call(*((send, recv) if comm.rank == root else unused))
+            np.testing.assert_array_equal(recv.get(), expected if has_result else 99)
+
+
+def other_reductions_and_types(comm, cupy):
+    inputs = inputs_for("allreduce", 1001)
+    for op in ("avg", "max", "sum"):
+        result = comm.allreduce(cupy.asarray(inputs[comm.rank]), op=op)
+        np.testing.assert_array_equal(result.get(), expected_outputs("allreduce", inputs, op)[0])
+    for dtype in ("uint8", "int64"):
+        gathered = comm.allgather(cupy.arange(8, dtype=dtype)[1:] + 7 * comm.rank, cupy.empty(15, dtype)[1:])
+        assert gathered.tolist() == list(range(1, 15))
+
+
+def a_barrier_holds_the_stream_for_a_late_rank(comm, cupy):
+    stream = cupy.cuda.Stream(non_blocking=True)
+    comm.barrier(stream)
+    stream.synchronize()
+    time.sleep(2 * comm.rank)
+    comm.barrier(stream)
+    if comm.rank == 0:
+        time.sleep(0.2)
+        assert not stream.done
+    stream.synchronize()
 
 
 def inside_a_graph(comm, cupy):
@@ -68,6 +110,8 @@ def wrong_arguments(comm, cupy):
     for call, expected in [
         (lambda: comm.allreduce(np.ones(8, np.float32)), "is a ndarray"),
         (lambda: comm.allreduce(cupy.ones(8)), "float64 is not supported"),
+        (lambda: comm.allreduce(good, op="prod"), "Use one of sum, avg"),
+        (lambda: comm.broadcast(good, root=2), "Give one from 0 to 1"),
         (lambda: comm.allreduce(good[::2]), "not contiguous"),
         (lambda: comm.allreduce(good, cupy.ones(8, cupy.int32)), "Give both the same type"),
         (lambda: comm.allgather(good, good), "Give a `recv` of 16 elements"),
@@ -94,6 +138,9 @@ def worker(rank, unique_id, islands, tuning):
     try:
         with orch.Communicator(rank, 2, unique_id, timeout=40, node=str(rank % islands)) as comm:
             every_collective_at_any_size(comm, cupy)
+            rooted_collectives_change_only_what_they_define(comm, cupy)
+            other_reductions_and_types(comm, cupy)
+            a_barrier_holds_the_stream_for_a_late_rank(comm, cupy)
             inside_a_graph(comm, cupy)
             a_repeated_call_neither_sets_up_nor_waits(comm, cupy)
             wrong_arguments(comm, cupy)

@@ -14,7 +14,7 @@ from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.settings import Settings
 from tests.support.commands import cli, cli_json
-from tests.support.samples import CORPUS, FAMILIES, ODD_SIZE, TWO_NODE, needs_corpus, within_bounds
+from tests.support.samples import CORPUS, FAMILIES, ODD_SIZE, ROOTED, TWO_NODE, needs_corpus, within_bounds
 from tests.support.servers import gpu_node, ray_cluster
 from tests.support.tracing import assert_causal
 
@@ -48,7 +48,7 @@ def test_the_largest_two_node_plan_crosses_in_one_exchange():
 @needs_corpus
 def test_every_two_node_sample_and_plans_for_one_node_cross_through_nccl():
     names = [*TWO_NODE, "v1/v070_allreduce_ring_n8.json", "v2/alltoall_n8.json", "v2/alltoall_pipeline_n8.json"]
-    plans = [orch.load(CORPUS / name) for name in names]
+    plans = [orch.load(CORPUS / name) for name in names] + [orch.new_plan(name, 8, root=5) for name in ROOTED]
     settings = Settings(share=True, nodes=2, exclude=("node2",), iters=2, warmup=0)
     # One group of agents serves them all, since starting NCCL for each would take minutes.
     with Cluster() as cluster, agent_group(cluster.place(16, settings), None) as group:
@@ -64,14 +64,22 @@ def test_every_two_node_sample_and_plans_for_one_node_cross_through_nccl():
 
 
 def test_nccls_own_collectives_are_checked_and_stored(saved):
-    plans = [orch.new_plan(collective, 2) for collective in COLLECTIVES]
+    plans = [orch.new_plan(collective, 2, root=int(collective in ROOTED)) for collective in COLLECTIVES]
     runs = cli_json(
         "submit", *map(saved, plans), "--nodes", 2, "--baseline", "nccl", "--size", 100_004, *QUICK, *WORKING
     )
-    assert [(run["results"][0]["nccl_time_us"] > 0, run["results"][0]["speedup"]) for run in runs] == [(True, None)] * 5
+    assert [(run["results"][0]["nccl_time_us"] > 0, run["results"][0]["speedup"]) for run in runs] == [(True, None)] * 9
     assert runs[0]["agents"][0]["nccl_settings"]["NCCL_SOCKET_IFNAME"] == "lo"
     shown = cli("show", "last").stdout
     assert "NCCL (us)" in shown and "No speed-up is given" in shown
+
+
+@pytest.mark.parametrize("asked", [("reduce", "--op", "avg"), ("broadcast", "--dtype", "fp8")])
+def test_nccl_is_asked_for_the_same_reduction_and_type(asked):
+    (run,) = cli_json(
+        "submit", *asked, "--gpus", 2, "--nodes", 2, "--baseline", "nccl", "--size", 1001, *QUICK, *WORKING
+    )
+    assert run["results"][0]["nccl_time_us"] > 0
 
 
 def test_an_agent_that_fails_before_nccl_fails_the_run_with_its_own_error_and_frees_the_gpus(saved):

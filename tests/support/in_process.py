@@ -62,7 +62,7 @@ def measure_in_process(
 ) -> list[Measurement]:
     """What a run's agents do, without Ray. By default one agent hosts every rank."""
     topology = topology or Topology.together(plan.ranks)
-    program = lower(plan, topology, checked or (examine(plan) if settings.check else None))
+    program = lower(plan, topology, checked or (examine(plan) if settings.check else None), op=settings.op)
     sizes = [usable_size(plan, size, DATA_TYPES[settings.dtype].size) for size in sizes]
 
     def work(transport: ThreadTransport) -> list[Measurement]:

@@ -3,6 +3,7 @@
 import csv
 import functools
 import os
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,12 @@ MANIFEST = (
 )
 RUNS = [row["file"] for row in MANIFEST if row["expect"] == "runs"]
 TWO_NODE = [name for name in RUNS if "_2x" in name]
+XML_ARCHIVE = Path(os.environ.get("ORCH_MSCCL_XML_SAMPLES", "ORCH_MSCCL_XML_SAMPLES is not set"))
+needs_xml = pytest.mark.skipif(
+    not XML_ARCHIVE.is_file(), reason="set ORCH_MSCCL_XML_SAMPLES to an archive of XML files"
+)
+ALGORITHM_FILES = sorted((EXAMPLES / "algorithms").glob("*.py"))
+ROOTED = ("broadcast", "reduce", "gather", "scatter")
 BUILT_INS = [(algorithm.collective, algorithm.name) for algorithm in ALGORITHMS]
 
 
@@ -36,6 +43,23 @@ def sample(name):
 @functools.cache
 def checked_sample(name):
     return examine(sample(name))
+
+
+@functools.cache
+def xml_samples():
+    if not XML_ARCHIVE.is_file():
+        return {}
+    with tarfile.open(XML_ARCHIVE) as archive:
+        return {each.name: archive.extractfile(each).read() for each in archive if each.name.endswith(".xml")}
+
+
+each_xml = pytest.mark.parametrize("name", sorted(xml_samples()) or [pytest.param("", marks=needs_xml)])
+
+
+def two_sizes_within(plan, most):
+    """The least that it allows, and an uneven one."""
+    least = max(plan.min_size, 1024) + -max(plan.min_size, 1024) % (4 * plan.ranks)
+    return [least, min(plan.max_size, max(least + 4 * 1237 * plan.ranks, most))]
 
 
 def each(names):

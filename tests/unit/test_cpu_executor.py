@@ -94,7 +94,7 @@ def test_outputs_keep_the_inputs_shape_where_they_can():
     [
         (FAMILIES["put"], [np.ones(4, np.int32)], "has 2 ranks, and `inputs` has 1"),
         (FAMILIES["put"], [np.ones(4, np.int32), np.ones(5, np.int32)], r"inputs\[1\] is int32 of shape \(5,\)"),
-        (FAMILIES["put"], [np.ones(4)] * 2, "float64 is not supported"),
+        (FAMILIES["reduce"], [np.ones(4)] * 2, "float64 is not supported"),
         (FAMILIES["put"], [[1], [2]], "is a list"),
         (FAMILIES["group load"], [np.ones(5, np.int32)] * 2, "Give a multiple of 2"),
         (DEADLOCK, [np.ones(4, np.int32)] * 2, "the checker found a fault. deadlock"),

@@ -46,6 +46,15 @@ def test_every_family_compiles_in_every_variant(compile_cubin, position, family)
         assert compile_cubin(source, architecture).startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, "uint8"])
+def test_averages_and_bytes_compile(compile_cubin, dtype):
+    plan, op = (FAMILIES["put"], None) if dtype == "uint8" else (FAMILIES["reduce"], "avg")
+    program = lower(plan, Topology.together(2), None, op=op)
+    kernel = render(program, 0, Variant(DATA_TYPES[dtype], "ll16", 256, ragged=True))
+    for source in (kernel.source, render_pattern(DATA_TYPES[dtype].carrier, "sum", 3 if op else 1)):
+        assert compile_cubin(source, "90").startswith(b"\x7fELF")
+
+
 @each(RUNS[::12])
 def test_real_plans_compile(compile_cubin, name):
     assert compile_cubin(source_of(sample(name)), "90").startswith(b"\x7fELF")

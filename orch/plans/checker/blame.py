@@ -116,6 +116,10 @@ class Lineage:
             if carrier.op and carrier.content and carrier.content.ranks & missing:
                 reason = f"the missing data gets no further than {self._walk.chunk_at(*carrier.at).describe()}"
                 return Suspect((2, -carrier.time), carrier.op, reason)
+        for passing in self._by_chunk[wanted.chunk]:
+            if passing.op and missing >> passing.op.site.rank & 1:
+                reason = f"it handles data of input chunk {wanted.chunk}, and the rank's own is never added"
+                return Suspect((3, passing.time), passing.op, reason)
         return None
 
     def _is_misplaced(self, stored: _Stored) -> bool:

@@ -4,6 +4,7 @@ Each FIFO gets room in its receiver's scratch for all that passes through it in 
 receive. With the LL protocol the data travels as packets, and otherwise a signal follows each send.
 """
 
+from bisect import bisect_left
 from collections import Counter as Tally
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from orch.plans.collectives import COLLECTIVES, collective_name
-from orch.plans.formats.limits import MAX_CHUNKS, MAX_RANKS
+from orch.plans.formats.limits import MAX_CHUNKS, MAX_COUNT, MAX_RANKS
 from orch.plans.formats.roots import read_root
 from orch.plans.formats.shared_keys import read_buffer
 from orch.plans.formats.xml_document import Element
@@ -34,6 +35,7 @@ from orch.plans.ir import (
 )
 from orch.plans.op_catalog import summed, with_nops
 
+_NEVER = MAX_COUNT + 1
 _SENDS = ("s", "rcs", "rrcs", "rrs")
 _RECEIVES = ("r", "rcs", "rrc", "rrcs", "rrs")
 _TYPES = tuple(dict.fromkeys((*_SENDS, *_RECEIVES, "cpy", "re", "nop")))
@@ -143,8 +145,12 @@ class _Translation:
             longest = max((step.chunks for step in block.steps if step.type == "rrs"), default=0)
             self._unkept_sums[block.rank, block.number] = self._spare(block.rank, longest)
         self._connect(blocks)
+        announced = {
+            (block.rank, block.number): [step.number for step in block.steps if step.element.number("hasdep", 1)]
+            for block in blocks
+        }
         for block in blocks:
-            self._note_dependencies(block)
+            self._note_dependencies(block, announced)
         return tuple(Block(block.rank, with_nops(self._ops(block))) for block in blocks)
 
     def _connect(self, blocks: list[_XmlBlock]) -> None:
@@ -172,13 +178,21 @@ class _Translation:
         self._scratch[rank] += chunks
         return self._scratch[rank] - chunks
 
-    def _note_dependencies(self, block: _XmlBlock) -> None:
-        """Each pair of blocks has a semaphore. A wait for a step that is missing never ends, as the checker reports."""
+    def _note_dependencies(self, block: _XmlBlock, announced: dict[tuple[int, int], list[int]]) -> None:
+        """Each pair of blocks has a semaphore.
+
+        MSCCL announces only the steps with `hasdep`, so a wait ends with the first of those at or after its own step.
+        If there is none, it never ends, as the checker then reports.
+        """
         awaited: dict[int, int] = defaultdict(lambda: -1)
         semaphores = self._semaphores[block.rank]
         for step in block.steps:
             other, position = (step.element.number(key, -1, least=-1) for key in ("depid", "deps"))
-            if other != -1 and position > awaited[other]:
+            if other == -1 or position == -1:
+                continue
+            steps = announced.get((block.rank, other), [])
+            position = steps[at] if (at := bisect_left(steps, position)) < len(steps) else _NEVER
+            if position > awaited[other]:
                 awaited[other] = position
                 fresh = Counter(block.rank, "semaphore", block.rank, len(semaphores))
                 semaphore = semaphores.setdefault((other, block.number), fresh)

@@ -1,0 +1,44 @@
+import re
+from random import Random
+
+import pytest
+
+import orch
+from orch.plans.checker.verdict import examine
+from orch.plans.formats.loader import parse_plan
+from orch.settings import Settings
+from tests.support.in_process import measure_in_process
+from tests.support.samples import LARGE, each_xml, needs_xml, two_sizes_within, xml_samples
+
+pytestmark = pytest.mark.xdist_group("xml")
+_QUICK_BYTES = 300_000  # of XML
+
+
+@each_xml
+def test_every_real_file_is_proved_and_right(name):
+    plan = parse_plan(xml_samples()[name], name)
+    checked = examine(plan)
+    assert checked.report.verdict == "ok" and {finding.kind for finding in checked.report.findings} <= {
+        "upstream-limit"
+    }
+    if LARGE or (len(xml_samples()[name]) < _QUICK_BYTES and plan.min_size <= 4 << 20) or "ap4ll" in name:
+        settings = Settings(iters=1, warmup=0)
+        measurements = measure_in_process(plan, two_sizes_within(plan, 100_000), settings, "cpu", checked=checked)
+        assert [measurement.fault for measurement in measurements] == ["", ""]
+
+
+@needs_xml
+@pytest.mark.parametrize(
+    ("name", "pattern", "instead"),
+    [
+        ("azure/ap4ll.xml", r'depid="\d+" deps="\d+"', 'depid="-1" deps="-1"'),
+        ("azure/ag-4m.xml", r'<step [^>]*type="s"[^>]*>', ""),
+        ("azure/r48ll128.xml", r'type="rrcs?"', 'type="rcs"'),
+        ("azure/ap4ll.xml", r'type="re"', 'type="nop"'),
+    ],
+)
+def test_a_real_file_with_a_step_spoiled_gets_an_error_with_a_line(name, pattern, instead):
+    (text,) = (data.decode() for path, data in xml_samples().items() if path.endswith(name))
+    match = Random(0).choice(list(re.finditer(pattern, text)))
+    report = orch.check(parse_plan((text[: match.start()] + instead + text[match.end() :]).encode(), "edited.xml"))
+    assert report.verdict == "error" and re.fullmatch(r"edited.xml:\d+", report.findings[0].source)
