@@ -22,6 +22,8 @@ KERNEL_NAME = "orch_plan"
 CLOCK_SOURCE = (
     '#include "types.cuh"\nextern "C" __global__ void read_clock(u64* now) { *now = device_nanoseconds(); }\n'
 )
+# Each takes up to half a second to compile. A synthesised plan, whose blocks all differ, can have a thousand.
+_MOST_INLINED_TRANSFERS = 24
 _MOST_PAGE_SLOTS = 6000  # 48 KiB of shared memory
 
 
@@ -70,9 +72,11 @@ def render(program: Program, agent: int, variant: Variant) -> Kernel:
         "bool DOUBLE_SCRATCH": double_scratch,
         "bool COUNTS_LAUNCHES": double_scratch or Buffer.PACKETS in buffers,
     }
+    transfers = sum(code.count("transfer<") for code in numbers)
     scope = "sys" if len(program.topology.island_agents(agent)) > 1 else "gpu"
     lines = [
         f'#define ORCH_SCOPE "{scope}"',
+        *(["#define STEP __device__ __noinline__"] if transfers > _MOST_INLINED_TRANSFERS else []),
         '#include "types.cuh"',
         f"constexpr Type TYPE = Type::{variant.dtype.carrier.name};",
         *(f"constexpr {name} = {str(value).lower()};" for name, value in constants.items()),

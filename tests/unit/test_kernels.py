@@ -55,6 +55,14 @@ def test_averages_and_bytes_compile(compile_cubin, dtype):
         assert compile_cubin(source, "90").startswith(b"\x7fELF")
 
 
+def test_an_irregular_plan_compiles_each_kind_of_step_once(compile_cubin):
+    b = orch.Builder("allreduce", 2)
+    for block, turn in ((block, turn) for block in range(32) for turn in range(5)):
+        b.reduce([b.input[0]] * (1 + (block >> turn & 1)), b.scratch[0, block], block=block)
+    source = source_of(b.plan())
+    assert "__noinline__" in source and compile_cubin(source, "90").startswith(b"\x7fELF")
+
+
 @each(RUNS[::12])
 def test_real_plans_compile(compile_cubin, name):
     assert compile_cubin(source_of(sample(name)), "90").startswith(b"\x7fELF")

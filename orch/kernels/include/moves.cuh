@@ -203,7 +203,7 @@ INLINE void sweep(const Arguments& args, int at, u64 first, u64 last) {
 // The slots at `at` are the block's share in units, then each move's operands.
 // A pipeline round narrows the share to `length` units from `skip`.
 template <class S, int Moves>
-INLINE void transfer(const Arguments& args, int at, u64 skip = 0, u64 length = 0) {
+STEP void transfer(const Arguments& args, int at, u64 skip = 0, u64 length = 0) {
   u64 first = slot(at) + skip, last = slot(at + 1);
   if (length) last = min(last, first + length);
   at += 2;

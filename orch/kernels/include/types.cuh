@@ -2,6 +2,9 @@
 #pragma once
 
 #define INLINE __device__ __forceinline__
+#ifndef STEP  // what a plan's ops call
+#define STEP INLINE
+#endif
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 

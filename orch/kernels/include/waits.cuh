@@ -27,14 +27,14 @@ struct Patience {
 };
 
 template <int Count, bool Release>
-INLINE void post(int at) {
+STEP void post(int at) {
   ROLLED for (int j = threadIdx.x; j < Count; j += THREADS)
     Release ? increment_release(slot(at + j)) : increment_relaxed(slot(at + j));
 }
 
 // Acquires. The last threads do the waiting, so that a post's fence just before does not hold them up.
 template <int Count>
-INLINE void take(const Arguments& args, int at) {
+STEP void take(const Arguments& args, int at) {
   ROLLED for (int j = THREADS - 1 - threadIdx.x; j < Count; j += THREADS) {
     u64 counter = slot(at + j);
     u64 ticket = draw_ticket(counter + 8);
@@ -44,7 +44,7 @@ INLINE void take(const Arguments& args, int at) {
 
 // Releases and acquires among `Blocks` blocks of one rank.
 template <u32 Blocks>
-INLINE void meet(const Arguments& args, int at) {
+STEP void meet(const Arguments& args, int at) {
   if (threadIdx.x) return;
   u64 counter = slot(at);
   u64 ticket = draw_ticket(counter + 8);

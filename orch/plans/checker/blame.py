@@ -40,6 +40,7 @@ class _Stored:
     parents: tuple["_Stored", ...] = ()
     spoiler: Suspect | None = None
     was_read: bool = False
+    lost_to: "_Stored | None" = None  # what replaced it before anything had read it
 
 
 class Lineage:
@@ -59,6 +60,8 @@ class Lineage:
         if address not in self._held:
             chunk = self._index(address, Buffer.INPUT)
             self._held[address] = _Stored(address, None if chunk is None else _Content(chunk, 1 << (address[0] >> 2)))
+            if chunk is not None:
+                self._by_chunk[chunk].append(self._held[address])
         return self._held[address]
 
     def _index(self, address: Address, buffer: Buffer) -> int | None:
@@ -96,6 +99,8 @@ class Lineage:
         else:
             stored.content = _Content(chunks[0], ranks)
             self._by_chunk[chunks[0]].append(stored)
+        if not (replaced := self._at(stored.at)).was_read:
+            replaced.lost_to = stored
         self._held[stored.at] = stored
         self._history.append(stored)
 
@@ -113,7 +118,12 @@ class Lineage:
             return Suspect((1, stored.time), stored.op, reason)
         missing = wanted.ranks & ~(stored.content.ranks if stored.op and stored.content else 0)
         for carrier in reversed(self._by_chunk[wanted.chunk]):
-            if carrier.op and carrier.content and carrier.content.ranks & missing:
+            if not carrier.content or not carrier.content.ranks & missing:
+                continue
+            if carrier.lost_to and carrier.lost_to.op and carrier.at == stored.at:
+                reason = f"it overwrites {self._walk.chunk_at(*carrier.at).describe()}, which nothing has read"
+                return Suspect((1, carrier.lost_to.time), carrier.lost_to.op, reason)
+            if carrier.op:
                 reason = f"the missing data gets no further than {self._walk.chunk_at(*carrier.at).describe()}"
                 return Suspect((2, -carrier.time), carrier.op, reason)
         for passing in self._by_chunk[wanted.chunk]:
