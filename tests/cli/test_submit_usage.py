@@ -16,7 +16,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
         ("--size 1X", "is not a size"),
         ("-b 1M -e 1K", "after its end"),
         ("-b 1 -e 1G -f 1.001", "over 1024 sizes"),
-        ("--dtype float64", "not a supported data type"),
+        ("--dtype float65", "not a supported data type"),
         ("--iters 0", "--iters is 0"),
         ("--threads 100", "multiple of 32"),
         ("--timeout nan", "--timeout is nan"),

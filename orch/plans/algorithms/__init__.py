@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orch.errors import UsageError
 from orch.plans.algorithms import allgather, allreduce, permutations, reducescatter, rooted
-from orch.plans.algorithms.cluster import Cluster
+from orch.plans.algorithms.ranks import Ranks
 from orch.plans.builder.authoring import Builder
 from orch.plans.collectives import require_collective
 from orch.plans.ir import Plan
@@ -19,7 +19,7 @@ MOST_RANKS = 64
 class Algorithm(NamedTuple):
     collective: str
     name: str
-    write: Callable[[Cluster], Builder]
+    write: Callable[[Ranks], Builder]
     summary: str
 
 
@@ -67,7 +67,7 @@ def new_plan(collective: str, gpus: int, algo: str | None = None, nodes: int | N
     if nodes < 1 or gpus % nodes:
         raise UsageError(f"{gpus} ranks do not spread evenly over {nodes} nodes. Give a --nodes that divides --gpus.")
     algorithm = choices[name]
-    builder = algorithm.write(Cluster(algorithm.collective, gpus, nodes, root))
+    builder = algorithm.write(Ranks(algorithm.collective, gpus, nodes, root))
     shape = f"{nodes}x{gpus // nodes}" if name == "hierarchical" else f"n{gpus}"
     builder.name = f"{algorithm.collective}_{name}_{shape}{f'_root{root}' if root else ''}"
     return builder.plan()
@@ -75,7 +75,7 @@ def new_plan(collective: str, gpus: int, algo: str | None = None, nodes: int | N
 
 def single_rank_plan(collective: str) -> Plan:
     """On one rank, every collective is a copy."""
-    b = Cluster(collective, 1, 1, 0).builder(name=f"{collective}_copy_n1")
+    b = Ranks(collective, 1, 1, 0).builder(name=f"{collective}_copy_n1")
     b.copy(b.input[0], b.output[0])
     return b.plan()
 

@@ -1,10 +1,10 @@
 """Allgather, in place."""
 
-from orch.plans.algorithms.cluster import Cluster
+from orch.plans.algorithms.ranks import Ranks
 from orch.plans.builder.authoring import Builder
 
 
-def direct(on: Cluster) -> Builder:
+def direct(on: Ranks) -> Builder:
     """Each rank stores its part straight into its peers' outputs."""
     b = on.builder(inplace=True)
     for rank in on.ranks:
@@ -12,7 +12,7 @@ def direct(on: Cluster) -> Builder:
     return b
 
 
-def packet(on: Cluster) -> Builder:
+def packet(on: Ranks) -> Builder:
     """Each rank sends its part to all as packets."""
     b = on.builder(inplace=True, via="packet")
     for rank in on.ranks:
@@ -20,7 +20,7 @@ def packet(on: Cluster) -> Builder:
     return unpack_from_peers(b)
 
 
-def ring(on: Cluster) -> Builder:
+def ring(on: Ranks) -> Builder:
     """Each part travels round the ring."""
     b = on.builder(inplace=True)
     for part in on.ranks:

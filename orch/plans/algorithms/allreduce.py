@@ -1,10 +1,10 @@
 """Allreduce, in place."""
 
-from orch.plans.algorithms.cluster import Cluster
+from orch.plans.algorithms.ranks import Ranks
 from orch.plans.builder.authoring import Builder
 
 
-def direct(on: Cluster, via: str = "memory") -> Builder:
+def direct(on: Ranks, via: str = "memory") -> Builder:
     """Each rank sums one chunk of every input, and stores it back to all."""
     b = on.builder(chunks=on.gpus, inplace=True, via=via)
     for rank in on.ranks:
@@ -13,11 +13,11 @@ def direct(on: Cluster, via: str = "memory") -> Builder:
     return b
 
 
-def twoshot(on: Cluster) -> Builder:
+def twoshot(on: Ranks) -> Builder:
     return direct(on, "packet")
 
 
-def oneshot(on: Cluster) -> Builder:
+def oneshot(on: Ranks) -> Builder:
     """Every rank sends its whole input to all as packets. Ranks may round a sum differently."""
     b = on.builder(inplace=True, via="packet")
     for rank in on.ranks:
@@ -27,7 +27,7 @@ def oneshot(on: Cluster) -> Builder:
     return b
 
 
-def ring(on: Cluster) -> Builder:
+def ring(on: Ranks) -> Builder:
     """Partial sums travel once round the ring, and finished chunks once more."""
     b, n = on.builder(chunks=on.gpus, inplace=True), on.gpus
     for chunk in on.ranks:
@@ -40,7 +40,7 @@ def ring(on: Cluster) -> Builder:
     return b
 
 
-def hierarchical(on: Cluster) -> Builder:
+def hierarchical(on: Ranks) -> Builder:
     """A reduce-scatter in each node, one exchange between nodes, and an allgather in each node."""
     per_node = on.gpus // on.nodes
     b = on.builder(chunks=per_node, inplace=True)

@@ -1,11 +1,11 @@
 """Alltoall and sendrecv, out of place."""
 
 from orch.plans.algorithms.allgather import unpack_from_peers
-from orch.plans.algorithms.cluster import Cluster
+from orch.plans.algorithms.ranks import Ranks
 from orch.plans.builder.authoring import Builder
 
 
-def alltoall_direct(on: Cluster) -> Builder:
+def alltoall_direct(on: Ranks) -> Builder:
     """Each rank stores every part straight into its receiver's output."""
     b = on.builder()
     for rank in on.ranks:
@@ -14,7 +14,7 @@ def alltoall_direct(on: Cluster) -> Builder:
     return b
 
 
-def alltoall_packet(on: Cluster) -> Builder:
+def alltoall_packet(on: Ranks) -> Builder:
     """Each rank sends every part to its receiver as packets."""
     b = on.builder(via="packet")
     for rank in on.ranks:
@@ -24,7 +24,7 @@ def alltoall_packet(on: Cluster) -> Builder:
     return unpack_from_peers(b)
 
 
-def sendrecv(on: Cluster) -> Builder:
+def sendrecv(on: Ranks) -> Builder:
     """Each rank stores its input in the next rank's output."""
     b = on.builder()
     for rank in on.ranks:

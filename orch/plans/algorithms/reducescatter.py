@@ -1,10 +1,10 @@
 """Reduce-scatter, out of place. The input is left as it was."""
 
-from orch.plans.algorithms.cluster import Cluster
+from orch.plans.algorithms.ranks import Ranks
 from orch.plans.builder.authoring import Builder
 
 
-def direct(on: Cluster, via: str = "memory") -> Builder:
+def direct(on: Ranks, via: str = "memory") -> Builder:
     """Each rank sums its part of every input."""
     b = on.builder(via=via)
     for rank in on.ranks:
@@ -12,11 +12,11 @@ def direct(on: Cluster, via: str = "memory") -> Builder:
     return b
 
 
-def packet(on: Cluster) -> Builder:
+def packet(on: Ranks) -> Builder:
     return direct(on, "packet")
 
 
-def ring(on: Cluster) -> Builder:
+def ring(on: Ranks) -> Builder:
     """Each part's sum grows as it travels round the ring to its owner."""
     b = on.builder()
     for part in on.ranks:

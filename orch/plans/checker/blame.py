@@ -32,34 +32,34 @@ class Suspect(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Stored:
+class _Holding:
     at: Address
     content: _Content | None  # None if no output could ever use it
     op: SimpleOp | None = None
     time: int = 0
-    parents: tuple["_Stored", ...] = ()
+    parents: tuple["_Holding", ...] = ()
     spoiler: Suspect | None = None
     was_read: bool = False
-    lost_to: "_Stored | None" = None  # what replaced it before anything had read it
+    lost_to: "_Holding | None" = None  # what replaced it before anything had read it
 
 
 class Lineage:
     def __init__(self, walk: Walk) -> None:
         self._walk, plan = walk, walk.plan
-        self._held: dict[Address, _Stored] = {}
-        self._history: list[_Stored] = []
-        self._by_chunk: dict[int, list[_Stored]] = defaultdict(list)
+        self._held: dict[Address, _Holding] = {}
+        self._history: list[_Holding] = []
+        self._by_chunk: dict[int, list[_Holding]] = defaultdict(list)
         for action in (action for step in walk.steps for action in step.actions if action.op):
             for offset in range(-action.sources[0][1] % walk.chunk_bytes, action.length, walk.chunk_bytes):
                 parents = tuple(self._at((space, byte + offset)) for space, byte in action.sources)
                 for space, byte in action.destinations:
-                    self._store(_Stored((space, byte + offset), None, action.op, action.time, parents), plan.reduction)
+                    self._store(_Holding((space, byte + offset), None, action.op, action.time, parents), plan.reduction)
         self._unused = next((each for each in self._history if not each.was_read and not self._wanted(each.at)), None)
 
-    def _at(self, address: Address) -> _Stored:
+    def _at(self, address: Address) -> _Holding:
         if address not in self._held:
             chunk = self._index(address, Buffer.INPUT)
-            self._held[address] = _Stored(address, None if chunk is None else _Content(chunk, 1 << (address[0] >> 2)))
+            self._held[address] = _Holding(address, None if chunk is None else _Content(chunk, 1 << (address[0] >> 2)))
             if chunk is not None:
                 self._by_chunk[chunk].append(self._held[address])
         return self._held[address]
@@ -78,7 +78,7 @@ class Lineage:
         senders, input_part = COLLECTIVES[plan.collective].contributors(plan, rank, part, 1)
         return _Content(input_part * per_part + within, (1 << len(senders)) - 1 << senders[0])
 
-    def _store(self, stored: _Stored, reduction: str) -> None:
+    def _store(self, stored: _Holding, reduction: str) -> None:
         contents = [parent.content for parent in stored.parents if parent.content]
         ranks = reduce(or_, (content.ranks for content in contents), 0)
         fault = ""
@@ -132,7 +132,7 @@ class Lineage:
                 return Suspect((3, passing.time), passing.op, reason)
         return None
 
-    def _is_misplaced(self, stored: _Stored) -> bool:
+    def _is_misplaced(self, stored: _Holding) -> bool:
         wanted, content = self._wanted(stored.at), stored.content
         return bool(wanted and content and (content.chunk != wanted.chunk or content.ranks & ~wanted.ranks))
 
@@ -146,7 +146,7 @@ class Lineage:
             lines.append(f"The data also passed through {', '.join(sorted(others)[:_MOST_LINES_SHOWN])}.")
         return "\n".join(lines)
 
-    def _lines_before(self, last: _Stored) -> set[str]:
+    def _lines_before(self, last: _Holding) -> set[str]:
         seen, waiting = {id(last): last}, [last]
         while waiting:
             fresh = {id(parent): parent for parent in waiting.pop().parents if id(parent) not in seen}

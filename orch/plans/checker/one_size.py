@@ -29,18 +29,20 @@ _MOST_OTHER_SCHEDULES = 64
 _COST_OF_OTHER_SCHEDULES = 100_000
 
 
-class Outcome(NamedTuple):
+class LaunchOutcome(NamedTuple):
     safeguards: Safeguards
     cost: int
 
 
-def examine_launch(plan: Plan, chunk_bytes: int, findings: Findings, rules: Rules, cut: Cut = share_span) -> Outcome:
+def examine_launch(
+    plan: Plan, chunk_bytes: int, findings: Findings, rules: Rules, cut: Cut = share_span
+) -> LaunchOutcome:
     """An error is reported only if one real schedule shows it, and `ok` only if it holds for them all."""
     walk = Walk(plan, chunk_bytes, cut=cut)
     memory = Memory(walk)
     if walk.stuck:
         _report_schedule(walk, memory, findings)
-        return Outcome(Safeguards(), walk.cost)
+        return LaunchOutcome(Safeguards(), walk.cost)
     pairing = Sharing(walk, rules).pairing
     lacking = lacking_orders(walk, memory, pairing, rules)
     races = Ordering(walk, AS_WALKED).unmet(lacking.conflicts) if pairing.is_open else lacking.conflicts
@@ -61,8 +63,8 @@ def examine_launch(plan: Plan, chunk_bytes: int, findings: Findings, rules: Rule
         else:
             findings.absorb(doubts)
     if lacking.conflicts or doubts.has("unknown"):
-        return Outcome(Safeguards(), cost)
-    return Outcome(report_weak_orders(walk, memory, pairing, rules, lacking, findings), cost)
+        return LaunchOutcome(Safeguards(), cost)
+    return LaunchOutcome(report_weak_orders(walk, memory, pairing, rules, lacking, findings), cost)
 
 
 def _report_schedule(walk: Walk, memory: Memory, findings: Findings) -> None:

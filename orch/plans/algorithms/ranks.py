@@ -1,4 +1,4 @@
-"""What a built-in is asked for."""
+"""The ranks that a built-in is written for."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ _MOST_LANES = 8
 _LANES_IN_ALL = 128  # so that a plan's ranks can share one GPU
 
 
-class Cluster(NamedTuple):
+class Ranks(NamedTuple):
     collective: str
     gpus: int
     nodes: int
