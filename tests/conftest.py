@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from importlib.util import find_spec
 
@@ -16,6 +17,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", NCCL_SOCKET_IFNAME="lo")
 os.environ.pop("RAY_ADDRESS", None)
+gc.set_threshold(50_000, 20, 20)  # a worker keeps hundreds of plans loaded, and each full collection walks them all
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,7 +12,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from orch.plans.algorithms import algorithms_for, new_plan, single_rank_plan
-from orch.plans.collectives import COLLECTIVES
 from orch.plans.ir import Plan
 from orch.settings import Geometry, as_list, make_geometry
 from orch.tuning.candidates import Space, candidate, candidates, matches
@@ -39,9 +38,8 @@ class Policy:
         """`islands` has each rank's island."""
         for tuning in self.tunings:
             if (tuning.collective, tuning.ranks) == (collective, len(islands)):
-                allowed = (trial for trial in tuning.trials if matches(trial.candidate, self.pattern))
-                if COLLECTIVES[collective].is_rooted:
-                    allowed = (each for each in allowed if each.time_us and tuning.plan(each.plan_digest).root == root)
+                allowed = (each for each in tuning.trials if matches(each.candidate, self.pattern))
+                allowed = (each for each in allowed if not each.time_us or _serves(tuning.plan(each.plan_digest), root))
                 if trial := best_trial(allowed, size, dtype):
                     _logger.info("%s of %d bytes: %s, as tuned", collective, size, trial.candidate)
                     return tuning.plan(trial.plan_digest), make_geometry(trial.threads, trial.split, trial.packet)
@@ -68,6 +66,11 @@ class Policy:
             if matches((chosen := candidate(name, plans[name], geometry)).name, self.pattern):
                 return chosen
         return candidates(plans, Space(pattern=self.pattern), 1)[0]
+
+
+def _serves(plan: Plan, root: int) -> bool:
+    """Only a plan that sums can take any reduction."""
+    return plan.root == root and plan.reduction == "sum"
 
 
 UNTUNED = Policy()

@@ -96,7 +96,11 @@ def _found(named: PlanLike, choices: PlanChoices) -> Plan:
         if collective_name(prefix) in COLLECTIVES:
             if choices.gpus is None:
                 raise UsageError(f"{origin} is a built-in, so it needs a rank count. Add --gpus N.")
-            plan = new_plan(prefix, choices.gpus, rest or None, choices.nodes, root=choices.root or 0)
+            # Ranks may be placed unevenly. Only an algorithm that is built for its nodes needs them equal.
+            uneven = choices.nodes and choices.gpus % choices.nodes and rest.lower() != "hierarchical"
+            plan = new_plan(
+                prefix, choices.gpus, rest or None, None if uneven else choices.nodes, root=choices.root or 0
+            )
             return replace(plan, origin=origin)
         if prefix.isalpha() and rest.isalnum():
             raise PlanError(f"{origin} is neither a file nor a built-in. 'orch plan algos' lists the built-ins.")

@@ -80,6 +80,10 @@ def test_a_broken_file_does_not_stop_the_others(tmp_path, text, expected):
 def test_a_file_wins_over_a_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert orch.load("All_Reduce:RING", gpus=2).digest == orch.new_plan("allreduce", 2, "ring").digest
+    assert [orch.load("allreduce", gpus=n, nodes=2).name for n in (3, 4)] == [
+        "allreduce_direct_n3",
+        "allreduce_hierarchical_2x2",
+    ]
     FAMILIES["put"].save("allreduce:ring")
     assert orch.load("allreduce:ring").digest == FAMILIES["put"].digest
 

@@ -11,11 +11,14 @@ from tests.support.in_process import measure_in_process
 from tests.support.samples import LARGE, each_xml, needs_xml, two_sizes_within, xml_samples
 
 pytestmark = pytest.mark.xdist_group("xml")
-_QUICK_BYTES = 300_000  # of XML
+_QUICK_BYTES, _LARGE_BYTES = 300_000, 1_000_000  # of XML
+_ONE_OF_EACH_LARGE_KIND = ("all-reduce-ring-ll.xml", "allreduce-allpairs-8n-simple-op.xml")
 
 
 @each_xml
 def test_every_real_file_is_proved_and_right(name):
+    if not LARGE and len(xml_samples()[name]) > _LARGE_BYTES and not name.endswith(_ONE_OF_EACH_LARGE_KIND):
+        pytest.skip("a large variant of another: set ORCH_TEST_LARGE")
     plan = parse_plan(xml_samples()[name], name)
     checked = examine(plan)
     assert checked.report.verdict == "ok" and {finding.kind for finding in checked.report.findings} <= {

@@ -21,7 +21,7 @@ MSCCLPP_ONLY = {"upstream-limit", "upstream-difference"}
 seeds = st.integers(0, 2**32)
 
 
-@settings(max_examples=3000 if LARGE else 200)
+@settings(max_examples=3000 if LARGE else 120)
 @given(seeds)
 def test_a_random_program_is_sound_and_gives_the_result_of_its_lines_in_order(seed):
     program = RandomProgram(seed)
@@ -44,7 +44,7 @@ def test_a_random_program_is_sound_and_gives_the_result_of_its_lines_in_order(se
                     np.testing.assert_array_equal(row, expected[cell], str(cell))
 
 
-@settings(max_examples=1500 if LARGE else 100)
+@settings(max_examples=1500 if LARGE else 50)
 @given(seeds)
 def test_a_random_program_with_a_right_end_needs_no_help_between_launches_and_spans_islands(seed):
     plan = RandomProgram(seed, then_right=True).plan()

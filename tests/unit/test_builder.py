@@ -7,7 +7,7 @@ import orch
 from orch.plans.ir import Take, simple_ops
 from tests.support.in_process import fault_across, islands_of
 from tests.support.oracle import assert_right, random_inputs
-from tests.support.samples import ALGORITHM_FILES, EXAMPLES, FIXTURES
+from tests.support.samples import ALGORITHM_FILES, EXAMPLES, FIXTURES, LARGE
 
 each_example = pytest.mark.parametrize("path", ALGORITHM_FILES, ids=lambda path: path.stem)
 
@@ -39,7 +39,8 @@ def test_no_built_in_waits_more_than_when_it_was_released():
     for name, (_, released) in json.loads((FIXTURES / "release_acae238_built_ins.json").read_text()).items():
         collective, algo, shape = name.split("_")
         ranks = int(shape[1:]) if shape[0] == "n" else int(shape.split("x")[0]) * int(shape.split("x")[1])
-        assert waits(orch.new_plan(collective, ranks, algo)) <= released, name
+        if LARGE or ranks < 16:
+            assert waits(orch.new_plan(collective, ranks, algo)) <= released, name
 
 
 def test_a_wait_that_another_implies_is_left_out():

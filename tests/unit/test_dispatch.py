@@ -8,7 +8,7 @@ from orch.library.dispatching import current
 from orch.settings import Geometry
 from orch.tuning.candidates import Space, candidates
 from orch.tuning.results import load_tuning, winners_by_margin
-from tests.support.samples import FIXTURES
+from tests.support.samples import FAMILIES, FIXTURES
 
 PLANS = {algo: orch.new_plan("allreduce", 4, algo) for algo in ("ring", "direct", "twoshot")}
 
@@ -98,3 +98,14 @@ def test_released_tuning_files_open_whole_and_keep_their_plans(caplog, tmp_path)
     with orch.dispatch(tuning=FIXTURES.glob("release_*_tuning.json")):
         assert choice(4096, (0, 0)) == ("direct", 256, 1)
     assert "from the CPU back end" in caplog.text
+
+
+def test_a_tuning_serves_only_its_own_root_and_only_plans_that_sum():
+    def tuned(plan):
+        timed = [trial("ring", 8, 4096, 1.0, plan_digest=plan.digest)]
+        return orch.Tuning(plan.collective, plan.ranks, "GPUs", timed, lambda _: plan.source)
+
+    with orch.dispatch(tuning=[tuned(orch.new_plan("reduce", 4, root=2)), tuned(FAMILIES["min"])]):
+        chosen = [current().choose("reduce", (0,) * 4, 4096, "float16", root) for root in (2, 3)]
+        assert [(plan.root, geometry.split) for plan, geometry in chosen] == [(2, 8), (3, 1)]
+        assert current().choose("allreduce", (0, 0), 4096, "float16")[0].reduction == "sum"

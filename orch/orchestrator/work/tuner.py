@@ -101,8 +101,7 @@ class Tuner:
         for digest, plan in self._plans.items():
             if self._checked[digest].report.verdict != "error":
                 try:
-                    program = lower(plan, self._group.topology, self._checked[digest], op=self._settings.op)
-                    self._group.call(Agent.load, program)
+                    self._group.call(Agent.load, lower(plan, self._group.topology, self._checked[digest]))
                 except UnsupportedError as error:
                     self._unlowered[digest] = str(error)
 

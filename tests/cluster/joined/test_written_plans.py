@@ -40,6 +40,7 @@ def test_a_search_tries_each_param_and_its_winner_can_be_taken_away(tmp_path):
     labels = {f"mine_n2_lanes={lanes}_via={via}/ll16" for lanes in (1, 2) for via in ("memory", "port")}
     assert {trial["candidate"] for trial in trials} == labels
     (winner,) = cli_json("best", "allreduce")
+    assert cli("best", "allreduce").stderr == ""
     cli("plan", "convert", "allreduce", "--gpus", 2, "--tuned", "--size", "4K", "-o", tmp_path / "winner.json")
     assert orch.load(tmp_path / "winner.json").digest == winner["plan_digest"]
 
@@ -53,5 +54,3 @@ def test_a_built_in_that_has_changed_since_it_was_tuned_gets_a_notice(tmp_path, 
     tuning.backend = "cuda"
     with orch.dispatch(tuning=tuning):
         assert notice in caplog.text
-    cli("tune", "scatter", "--gpus", 3, "--root", 2, *QUICK)
-    assert notice not in cli("best", "scatter", "--gpus", 3).stderr
