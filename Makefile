@@ -11,7 +11,7 @@ run: .venv/installed-$(or $(CUDA),cpu)
 	$(BIN)/orch submit examples/allreduce_direct_n16.json --gpus 16
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

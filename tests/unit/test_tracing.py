@@ -1,6 +1,6 @@
 import json
 import os
-import tarfile
+import subprocess
 from collections import Counter
 from xml.etree import ElementTree
 
@@ -140,8 +140,7 @@ def test_a_dump_with_nothing_in_it_is_refused_with_the_fix(tmp_path):
 
 @pytest.mark.skipif("ORCH_NPKIT_SAMPLE" not in os.environ, reason="set ORCH_NPKIT_SAMPLE to a real dump's archive")
 def test_a_real_dump_imports_as_its_640_spans(tmp_path):
-    with tarfile.open(os.environ["ORCH_NPKIT_SAMPLE"]) as archive:
-        archive.extractall(tmp_path, filter="data")
+    subprocess.run(["tar", "-xf", os.environ["ORCH_NPKIT_SAMPLE"], "-C", tmp_path], check=True)
     cli("import", "npkit", tmp_path / "dump")
     for name in ("trace.json", "trace.svg", "trace.png"):
         cli("trace", "last", "-o", tmp_path / name)
