@@ -1,7 +1,7 @@
 from random import Random
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from orch.dtypes import DATA_TYPES
@@ -23,6 +23,7 @@ seeds = st.integers(0, 2**32)
 
 @settings(max_examples=3000 if LARGE else 120)
 @given(seeds)
+@example(830925)  # a rank forwards one packet before it reads another of the same level
 def test_a_random_program_is_sound_and_gives_the_result_of_its_lines_in_order(seed):
     program = RandomProgram(seed)
     plan = program.plan()

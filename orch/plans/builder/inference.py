@@ -8,6 +8,8 @@ orders keep launches apart: peers use a rank's memory only after it has started,
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -98,6 +100,8 @@ class _Inference:
         nothing = np.zeros(len(self._column), np.min_scalar_type(max((each.level for each in pieces), default=0) + 1))
         self._latest = {track: _Knowledge(nothing, 1 << track.rank, 1 << track.rank) for track in self.timetable}
         self._at_start: dict[tuple[int, Track], _Knowledge] = {}  # once a batch's waits are over
+        self._heard_by: dict[Piece, int] = {}  # by the time that it stores
+        self._heard_at_end: dict[tuple[int, Track], int] = defaultdict(int)
         self._receivers_of_packets: list[dict[int, str]] = [{} for _ in range(ranks)]
         for level, track in sorted(self._batches):
             self._schedule(level, track)
@@ -107,12 +111,11 @@ class _Inference:
         known = _Knowledge(latest.done.copy(), latest.started, latest.heard)
         arrivals = {}
         for piece, sent in ((each, producer) for each in batch.pieces for producer in each.producers):
-            theirs = self._at_start[sent.level, sent.track]
             if piece.name == ARRIVAL:
-                known.learn(theirs)
+                known.learn(self._at_start[sent.level, sent.track])
+                known.heard |= self._heard_by[sent]
                 arrivals[sent.track, sent.depth, sent.source] = arrival_of(sent, track)  # one for each fused op
             else:
-                known.heard |= theirs.heard
                 self._receivers_of_packets[sent.track.rank][track.rank] = sent.source
         batch.waits += arrivals.values()
         needs = ((each, piece.source) for piece in batch.pieces for each in piece.follows if each.track != track)
@@ -122,6 +125,11 @@ class _Inference:
         for piece in batch.pieces:
             for rank in (rank for rank in _peers_reached(piece) if not known.started >> rank & 1):
                 self._await_start(rank, track, agenda.opening[1] if self._pipelined else batch, piece.source, known)
+        for piece in batch.pieces:
+            # A batch's packets are not awaited up front, so a piece has only those that its own data depends on.
+            before = piece.producers + [each for each in piece.follows if each.track == track]
+            self._heard_by[piece] = reduce(or_, (self._heard_by[each] for each in before), known.heard)
+            self._heard_at_end[level, track] |= self._heard_by[piece]
         self._at_start[level, track] = known
         self._latest[track] = self._at_end(level, track)
         agenda.body.append(batch)
@@ -130,7 +138,7 @@ class _Inference:
         known = self._at_start[level, track]
         done = known.done.copy()
         done[self._column[track]] = level + 1
-        return _Knowledge(done, known.started, known.heard)
+        return _Knowledge(done, known.started, self._heard_at_end[level, track])
 
     def _is_known(self, piece: Piece, known: _Knowledge) -> bool:
         return bool(known.done[self._column[piece.track]] > piece.level)
