@@ -21,7 +21,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 PRIVATE = ("HOME", "PATH", "RAY_AUTH_TOKEN")  # which orch changes for its own Ray alone
 
 
-def test_the_main_job_runs_and_is_shown_and_a_run_is_rerun(tmp_path):
+def test_the_main_job_runs_and_is_shown_and_rerun(tmp_path):
     (user_home := tmp_path / "home").mkdir()
     done = cli_process("submit", EXAMPLES / "allreduce_direct_n16.json", "--gpus", 16, HOME=str(user_home), **NO_GPU)
     assert "16 ranks on the CPU back end" in done.stderr.splitlines()[0]
@@ -29,10 +29,11 @@ def test_the_main_job_runs_and_is_shown_and_a_run_is_rerun(tmp_path):
     shown = cli("show", "last").stdout
     assert shown.split("\n\n")[:2] == done.stdout.split("\n\n")[:2] and "CPU time (us)" in shown
     before = dict(os.environ)
-    assert orch.submit(FAMILIES["put"], sizes=["1K", "4K"], iters=1, backend="cpu").state == "succeeded"
-    (again,) = cli_json("rerun", 2, "--tag", "again", **NO_GPU)  # on a second Ray in the same process
-    assert (again["id"], again["state"], again["tags"], again["gpus_used"]) == (3, "succeeded", ["again"], 0)
-    assert [each["size_bytes"] for each in again["results"]] == [1024, 4096]
+    (first,), (again,) = cli_json("show", 1), cli_json("rerun", 1, "--tag", "again", **NO_GPU)
+    assert (again["id"], again["state"], again["tags"], again["gpus_used"]) == (2, "succeeded", ["again"], 0)
+    assert [each["size_bytes"] for each in again["results"]] == [each["size_bytes"] for each in first["results"]]
+    # A second Ray in the same process.
+    assert orch.submit(FAMILIES["put"], sizes="1K", iters=1, backend="cpu").state == "succeeded"
     assert [os.environ.get(name) for name in PRIVATE] == [before.get(name) for name in PRIVATE]
 
 

@@ -55,11 +55,11 @@ def test_a_wrong_slot_fails_with_the_first_wrong_element():
 @needs_corpus
 def test_each_size_of_a_sweep_is_right_or_outside_the_bounds():
     plans = CORPUS / "v2/allreduce_n16.json", CORPUS / "v2/default_allreduce_2nodes_1K_64K_2x8.json"
-    free, bounded = cli_json("submit", *plans, "-b", "1K", "-e", "1M", "-f", 4, "--dtype", "float32", *QUICK)
-    sweep = [1024 * 4**step for step in range(6)]
+    free, bounded = cli_json("submit", *plans, "-b", "1K", "-e", "16M", "-f", 4, "--dtype", "float32", *QUICK)
+    sweep = [1024 * 4**step for step in range(8)]
     assert [result["size_bytes"] for result in free["results"]] == sweep
     assert [entry["size_bytes"] for entry in bounded["results"] + bounded["skipped"]] == sweep
-    assert [entry["reason"] for entry in bounded["skipped"]] == ["outside the plan's bounds: above 64K"] * 2
+    assert [entry["reason"] for entry in bounded["skipped"]] == ["outside the plan's bounds: above 64K"] * 4
 
 
 def test_the_timeout_ends_a_slow_run_and_frees_its_node(saved):
