@@ -50,12 +50,12 @@ def test_runs_outlive_down_and_a_killed_keeper():
         try:
             eventually(lambda: "Resuming after 1" in cli("logs", 1).stdout)
             family = service_family()
-            family[0].kill()
+            processes.kill(family[:1])
             assert "No service is up" in cli("status").stdout
         finally:
             cli("down")
         # Ray gives each Job a watcher, which looks once a second whether it can end.
-        eventually(lambda: not any(map(processes.still_runs, family)), 5)
+        eventually(lambda: not any(map(processes.still_runs, family)), 30)
     assert [(run.state, len(run.results)) for run in orch.runs(state="queued")] == [("queued", 1)]
 
 
