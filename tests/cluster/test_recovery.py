@@ -55,7 +55,7 @@ def test_runs_outlive_down_and_a_killed_keeper():
         finally:
             cli("down")
         # Ray gives each Job a watcher, which looks once a second whether it can end.
-        eventually(lambda: not any(map(processes.still_runs, family)), 30)
+        eventually(lambda: not any(map(processes.still_runs, family)), 5)
     assert [(run.state, len(run.results)) for run in orch.runs(state="queued")] == [("queued", 1)]
 
 
