@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from orch.errors import UsageError
+from orch.plans.checker.safeguards import Safeguards
 from orch.plans.collectives import recorded_root
 from orch.plans.ir import (
     NO_SIZE_LIMIT,
@@ -52,7 +53,9 @@ def summarise(plan: Plan, rank: int) -> PlanSummary:
     if not 0 <= rank < plan.ranks:
         raise UsageError(f"--rank is {rank}. The plan has ranks 0 to {plan.ranks - 1}.")
     spec = plan.specs[rank]
-    extents = Program(plan, Topology.together(plan.ranks), (Phase(plan.blocks),), frozenset(), plan.reduction).extents
+    extents = Program(
+        plan, Topology.together(plan.ranks), (Phase(plan.blocks),), Safeguards(), plan.reduction, sizes_vary=False
+    ).extents
     scratch = max(extents[owner, Buffer.SCRATCH] + 2 * extents[owner, Buffer.PACKETS] for owner in range(plan.ranks))
     blocks_of = [0] * plan.ranks
     for block in plan.blocks:

@@ -13,6 +13,9 @@ PlanNames = Annotated[list[str], typer.Argument(metavar="PLAN", help=f"{_FORMS} 
 Root = Annotated[
     int | None, typer.Option("--root", metavar="R", help="The root of a broadcast, reduce, gather or scatter.")
 ]
+InPlace = Annotated[
+    bool | None, typer.Option("--in-place/--out-of-place", help="The form of a built-in.", show_default=False)
+]
 _Gpus = Annotated[int | None, typer.Option("--gpus", metavar="N", help="The number of ranks. Default: the plan's.")]
 _Nodes = Annotated[int | None, typer.Option("--nodes", metavar="N", help="The number of nodes to build the plan for.")]
 _Params = Annotated[
@@ -23,16 +26,18 @@ _ParamLists = Annotated[
 ]
 
 
-def _to_run(gpus: _Gpus = None, root: Root = None, param: _Params = None) -> PlanChoices:
-    return PlanChoices(gpus, None, root, parse_params(param or ()), options.db)
+def _to_run(gpus: _Gpus = None, root: Root = None, inplace: InPlace = None, param: _Params = None) -> PlanChoices:
+    return PlanChoices(gpus, None, root, parse_params(param or ()), options.db, inplace)
 
 
-def _to_tune(gpus: _Gpus = None, root: Root = None, param: _ParamLists = None) -> PlanChoices:
-    return PlanChoices(gpus, None, root, parse_params(param or (), several=True), options.db)
+def _to_tune(gpus: _Gpus = None, root: Root = None, inplace: InPlace = None, param: _ParamLists = None) -> PlanChoices:
+    return PlanChoices(gpus, None, root, parse_params(param or (), several=True), options.db, inplace)
 
 
-def _to_read(gpus: _Gpus = None, nodes: _Nodes = None, root: Root = None, param: _Params = None) -> PlanChoices:
-    return _to_run(gpus, root, param)._replace(nodes=nodes)
+def _to_read(
+    gpus: _Gpus = None, nodes: _Nodes = None, root: Root = None, inplace: InPlace = None, param: _Params = None
+) -> PlanChoices:
+    return _to_run(gpus, root, inplace, param)._replace(nodes=nodes)
 
 
 Choices = Annotated[PlanChoices, OptionGroup.of(_to_read)]

@@ -56,7 +56,7 @@ class _Writer:
 
     def _turn_page(self) -> None:
         self._page_start = len(self.row)
-        self.lines.append(f"turn_page(args, {self._page_start});")
+        self.lines.append(f"frame.load_page({self._page_start});")
 
     def _place(self, slots: list[Slot]) -> int:
         at = len(self.row) - self._page_start
@@ -67,7 +67,7 @@ class _Writer:
     def _write_loop(self, loop: Loop, fits_page: bool) -> None:
         at = self._place(loop.slots)
         self.lines.append(
-            f"ROLLED for (u64 skip = 0, all = slot({at}); skip < all; skip += {loop.units_per_round}ull) {{"
+            f"ROLLED for (u64 skip = 0, all = frame.slot({at}); skip < all; skip += {loop.units_per_round}ull) {{"
         )
         if not fits_page:
             self._turn_page()

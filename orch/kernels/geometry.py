@@ -1,6 +1,7 @@
-"""How many threads a block gets, and how the slices of a split block take turns."""
+"""How many threads a block gets, how the slices of a split block take turns, and how buffers fit."""
 
 from dataclasses import replace
+from enum import IntEnum
 from typing import NamedTuple
 
 from orch.errors import UnsupportedError
@@ -8,6 +9,14 @@ from orch.plans.layout import UNIT, Layout, ceil_div, granule_worth_padding, rou
 
 WARP = 32
 THREADS_PER_MULTIPROCESSOR = 1024  # at the 64 registers that a kernel may use
+
+
+class Fit(IntEnum):
+    """How user buffers meet the 16-byte vectors. Each has a kernel of its own, so that even sizes pay for nothing."""
+
+    EVEN = 0
+    PADDED = 1  # parts start on a vector, and end before their last chunk does
+    MISALIGNED = 2
 
 
 def resident_threads(wanted: int, blocks: int, multiprocessors: int) -> int:

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from orch.dtypes import DataType
 from orch.errors import PlanError
 from orch.kernels.bodies import lay_out
+from orch.kernels.geometry import Fit
 from orch.kernels.steps import STAMP, StepMaker
-from orch.kernels.table import Formula, Formulas, Slot, stack_rows
+from orch.kernels.table import MOST_SLOTS_IN_ARGUMENTS, Formula, Formulas, Slot, stack_rows
 from orch.kernels.workspace import number_counters
 from orch.plans.ir import Buffer
 from orch.plans.layout import PACKET_DATA_BYTES
@@ -34,7 +35,7 @@ class Variant(NamedTuple):
     packet: str
     threads: int
     split: int = 1
-    ragged: bool = False  # whether user buffers may be padded or misaligned
+    fit: Fit = Fit.EVEN
     traced: bool = False
 
 
@@ -43,11 +44,12 @@ class Kernel:
     source: str
     rows: list[list[Slot]]  # the agent's blocks, phase after phase
     formulas: NDArray[np.int64]
-    user_buffers: list[tuple[int, Buffer]]  # whose pointers a launch passes, in order
+    user_buffers: list[tuple[int, Buffer]]  # whose pointers the formulas need, in order
+    rows_in_arguments: int  # room for a launch's resolved rows, or 0 if it reads a table
 
 
 def render(program: Program, agent: int, variant: Variant) -> Kernel:
-    formulas = Formulas(program.plan, number_counters(program), variant.split, variant.ragged)
+    formulas = Formulas(program.plan, number_counters(program), variant.split, variant.fit)
     maker = StepMaker(formulas, program, variant.split, variant.traced)
     bodies = [lay_out(maker.steps(block)) for block in agent_blocks(program, agent)]
     numbers = {code: number for number, code in enumerate(sorted({body.code for body in bodies}))}
@@ -56,29 +58,33 @@ def render(program: Program, agent: int, variant: Variant) -> Kernel:
     if page_slots > _MOST_PAGE_SLOTS:
         raise PlanError(
             f"{program.plan.origin}: one op has more operands or channels than a thread block can hold "
-            f"({_MOST_PAGE_SLOTS // 3:,} always fit). Cut it into several ops."
+            f"({_MOST_PAGE_SLOTS // 3:,} single chunks always fit). Cut it into several ops."
         )
     stacked = stack_rows(rows)
     buffers = {buffer for _, buffer in program.extents}
     double_scratch = program.plan.double_scratch and bool(buffers & {Buffer.SCRATCH, Buffer.PACKETS})
+    widest = max(len(program.blocks_on(agent, phase)) for phase in program.phases)
+    rows_in_arguments = widest if widest * stacked.shape[1] <= MOST_SLOTS_IN_ARGUMENTS else 0
+    reaches_peers = len(program.topology.island_agents(agent)) > 1
     constants = {
         "int THREADS": variant.threads,
         "int SPLIT": variant.split,
         "int PACKET_WORDS": PACKET_DATA_BYTES[variant.packet] // 4 if Buffer.PACKETS in buffers else 2,
         "int ROW": stacked.shape[1],
+        "int ROWS": rows_in_arguments,
         "int PAGE": page_slots,
         "int BASES": len(formulas.user_buffers) + 1,
-        "bool RAGGED": variant.ragged,
         "bool DOUBLE_SCRATCH": double_scratch,
         "bool COUNTS_LAUNCHES": double_scratch or Buffer.PACKETS in buffers,
+        "bool REACHES_PEERS": reaches_peers,
     }
     transfers = sum(code.count("transfer<") for code in numbers)
-    scope = "sys" if len(program.topology.island_agents(agent)) > 1 else "gpu"
     lines = [
-        f'#define ORCH_SCOPE "{scope}"',
+        f'#define ORCH_SCOPE "{"sys" if reaches_peers else "gpu"}"',
         *(["#define STEP __device__ __noinline__"] if transfers > _MOST_INLINED_TRANSFERS else []),
         '#include "types.cuh"',
         f"constexpr Type TYPE = Type::{variant.dtype.carrier.name};",
+        f"constexpr Fit FIT = Fit::{variant.fit.name.lower()};",
         *(f"constexpr {name} = {str(value).lower()};" for name, value in constants.items()),
         '#include "moves.cuh"',
         *(['#include "stamps.cuh"'] if variant.traced else []),
@@ -86,14 +92,20 @@ def render(program: Program, agent: int, variant: Variant) -> Kernel:
         # The bound holds a thread to 64 registers, on which the choice of block size relies.
         'extern "C" __global__ __launch_bounds__(1024, 1)',
         f"void {KERNEL_NAME}(const __grid_constant__ Arguments args) {{",
-        "  if (!begin(args)) return;",
+        "  Frame frame = begin(args);",
         *(["  u32 stamped = 0;", f"  {STAMP}"] if variant.traced else []),
-        "  switch (u32(slot(0))) {",
-        *(f"    case {number}:\n{textwrap.indent(code, ' ' * 6)}\n      return;" for code, number in numbers.items()),
-        "  }",
+        *(textwrap.indent(code, "  ") for code in _one_of(list(numbers))),
+        "  finish(frame);",
         "}",
     ]
-    return Kernel("\n".join(lines) + "\n", rows, stacked, list(formulas.user_buffers))
+    return Kernel("\n".join(lines) + "\n", rows, stacked, list(formulas.user_buffers), rows_in_arguments)
+
+
+def _one_of(bodies: list[str]) -> list[str]:
+    if len(bodies) < 2:
+        return bodies
+    cases = (f"  case {number}:\n{textwrap.indent(code, '    ')}\n    break;" for number, code in enumerate(bodies))
+    return ["switch (u32(frame.slot(0))) {", *cases, "}"]
 
 
 def render_pattern(dtype: DataType, reduction: str, divisor: int = 1) -> str:

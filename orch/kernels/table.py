@@ -1,57 +1,49 @@
-"""The table that gives each block its addresses and lengths. `Entry` in frame.cuh is the device's side.
+"""The rows of slots that give each block its addresses and lengths. frame.cuh is the device's side.
 
-An entry is a formula in the launch's size and pointers, so one table serves every launch.
+A slot is a formula in the launch's size and pointers. The host resolves rows that fit among a kernel's arguments, so
+the first load waits for nothing. Longer ones are a table in device memory, which serves every launch.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orch.kernels.workspace import COUNTER_BYTES, REGION_ALIGNMENT, REGION_OF, Region, WorkspaceMap
+from orch.kernels.geometry import Fit
+from orch.kernels.workspace import COUNTER_BYTES, REGION_OF, Region, WorkspaceMap
 from orch.plans.collectives import storage
-from orch.plans.ir import USER_BUFFERS, Buffer, Counter, Operand, Plan, SimpleOp
+from orch.plans.ir import USER_BUFFERS, Buffer, Counter, Move, Operand, Plan, Share, SimpleOp
 from orch.plans.layout import UNIT, chunks_per_part
 
-ENTRY = np.dtype(
-    [
-        ("bias", "u8"),
-        ("numerator", "i8"),
-        ("denominator", "u4"),
-        ("parts", "i2"),
-        ("base", "u2"),
-        ("odd_shift", "u4"),
-        ("slice_shift", "u4"),
-    ]
-)
+ENTRY = np.dtype([("bias", "i8"), ("numerator", "i8"), ("denominator", "u4"), ("parts", "i4"), ("base", "u8")])
+MOST_SLOTS_IN_ARGUMENTS = 1024  # several times more cost a launch as much as the table's round trip
 _ENDLESS = 1 << 62  # the real bytes of a buffer that orch owns, which has no padding
+_IN_DOUBLE_SCRATCH = -(1 << 63)
 
 
-def arguments_layout(bases: int) -> np.dtype[Any]:
+def arguments_layout(values: int) -> np.dtype[Any]:
     """`Arguments` in frame.cuh."""
-    wide = (
-        "table",
-        "launches",
-        "aborted",
-        "faults",
-        "stamps",
-        "stamps_per_block",
-        "units",
-        "part_bytes",
-        "padded_part_bytes",
+    return np.dtype(
+        [
+            *((name, "u8") for name in ("stamps", "stamps_per_block", "counters", "faults")),
+            *((name, "u4") for name in ("deadline", "first_row")),
+            *((name, "u8") for name in ("table", "units", "part_bytes", "launches", "aborted", "half_bytes")),
+            *((name, "u4") for name in ("granule_shift", "overlap")),
+            ("values", "i8", (values,)),
+        ]
     )
-    narrow = ("first_row", "granule_shift", "deadline", "overlap")
-    return np.dtype([*((name, "u8") for name in wide), *((name, "u4") for name in narrow), ("bases", "u8", bases)])
 
 
 class Formula(NamedTuple):
+    """Stands for bases[base] + bias + units * numerator / denominator + part_bytes * parts."""
+
     bias: int = 0
     numerator: int = 0
     denominator: int = 1
     parts: int = 0
     base: int = 0
-    slice_shift: int = 0
     rank: int = -1  # with `region`, the workspace address that is added to `bias`
     region: int = 0
 
@@ -64,31 +56,49 @@ class Slot(NamedTuple):
 class Formulas:
     """Makes the formulas of one kernel, and numbers the user buffers that they need."""
 
-    def __init__(self, plan: Plan, counters: Mapping[Counter, int], split: int, ragged: bool) -> None:
-        self._plan, self._counters, self._split, self._ragged = plan, counters, split, ragged
-        self._per_part = chunks_per_part(plan)
+    def __init__(self, plan: Plan, counters: Mapping[Counter, int], split: int, fit: Fit) -> None:
+        self._plan, self._counters, self._split, self._fit = plan, counters, split, fit
+        self._per_part, self._chunk_scale = chunks_per_part(plan), UNIT * split
         self.user_buffers: dict[tuple[int, Buffer], int] = {}
 
     def counter(self, counter: Counter) -> Formula:
         offset = self._counters[counter] * self._split * COUNTER_BYTES
-        return Formula(offset, slice_shift=COUNTER_BYTES, rank=counter.owner, region=Region.COUNTERS)
+        return Formula(offset, rank=counter.owner, region=Region.COUNTERS)
 
-    def operand(self, operand: Operand) -> list[Formula]:
-        """One formula, or the three that ragged.cuh describes."""
+    def stretches(self, move: Move, share: Share) -> list[range]:
+        """The runs of a move's chunks that the share meets. Unless sizes are even, none crosses the end of a part."""
+        ends = {0, move.chunks}
+        for within in self._places_in_parts(move, 0) if self._fit else ():
+            ends.update(range(self._per_part - within, move.chunks, self._per_part))
+        first, last = move.chunks * share.position, move.chunks * (share.position + 1)
+        return [range(a, b) for a, b in pairwise(sorted(ends)) if a * share.blocks < last and b * share.blocks > first]
+
+    def address(self, operand: Operand, stretch: range) -> Formula:
+        """Where the whole operand would start, if it all lay as this stretch of it does."""
         rank, buffer, chunk = storage(self._plan, operand)
-        chunk_scale = UNIT * self._split
         if buffer is Buffer.PACKETS:
-            return [Formula(numerator=2 * chunk * chunk_scale, rank=rank, region=Region.PACKETS)]
+            return Formula(numerator=2 * chunk * self._chunk_scale, rank=rank, region=Region.PACKETS)
         if buffer in USER_BUFFERS:
-            part, within = divmod(chunk, self._per_part)
+            part, within = divmod(chunk + stretch.start, self._per_part)
             base = self.user_buffers.setdefault((rank, buffer), len(self.user_buffers) + 1)
-            address = Formula(numerator=within * chunk_scale, parts=part, base=base)
-            real = Formula(numerator=-within * chunk_scale, parts=1)
-            padding = Formula(0, (chunk - within) * chunk_scale, parts=-part, rank=rank, region=REGION_OF[buffer])
-        else:
-            address = Formula(numerator=chunk * chunk_scale, rank=rank, region=REGION_OF[buffer])
-            real, padding = Formula(_ENDLESS), Formula()
-        return [address, real, padding] if self._ragged else [address]
+            return Formula(numerator=(within - stretch.start) * self._chunk_scale, parts=part, base=base)
+        mark = _IN_DOUBLE_SCRATCH if self.alternates(operand) else 0
+        return Formula(mark, chunk * self._chunk_scale, rank=rank, region=REGION_OF[buffer])
+
+    def alternates(self, operand: Operand) -> bool:
+        return self._plan.double_scratch and operand.buffer is Buffer.SCRATCH
+
+    def bounds(self, move: Move, stretch: range) -> list[Formula]:
+        """What `Bounds` in moves.cuh reads."""
+        if not self._fit:
+            return []
+        real = Formula(_ENDLESS)
+        if places := self._places_in_parts(move, stretch.start):
+            real = Formula(numerator=(stretch.start - max(places)) * self._chunk_scale, parts=1)
+        return [Formula(numerator=stretch.start), Formula(numerator=stretch.stop), real]
+
+    def _places_in_parts(self, move: Move, chunk: int) -> set[int]:
+        return {(each.chunk + chunk) % self._per_part for each in move.operands if each.buffer in USER_BUFFERS}
 
 
 def stack_rows(rows: Sequence[Sequence[Slot]]) -> NDArray[np.int64]:
@@ -104,10 +114,14 @@ def build_table(formulas: NDArray[np.int64], workspace: WorkspaceMap, addresses:
     field = dict(zip(Formula._fields, np.moveaxis(formulas, -1, 0), strict=True))
     rank, region = field.pop("rank"), field.pop("region")
     starts = np.array([addresses.get(owner, 0) for owner in range(len(workspace.offsets))], np.int64)
-    offsets, halves = np.array(workspace.offsets), np.array(workspace.half_bytes)
-    field["bias"] = field["bias"] + np.where(rank >= 0, starts[rank] + offsets[rank, region], 0)
-    field["odd_shift"] = np.where(region >= Region.SCRATCH, halves[rank] // REGION_ALIGNMENT, 0)
+    field["bias"] = field["bias"] + np.where(rank >= 0, starts[rank] + np.array(workspace.offsets)[rank, region], 0)
     table = np.zeros(rank.shape, ENTRY)
     for name, values in field.items():
         table[name] = values
     return table
+
+
+def resolve(table: NDArray[Any], bases: Sequence[int], units: int, part_bytes: int) -> NDArray[np.int64]:
+    scaled = units * table["numerator"] // table["denominator"] + np.int64(part_bytes) * table["parts"]
+    slots: NDArray[np.int64] = np.array(bases, np.int64)[table["base"]] + table["bias"] + scaled
+    return slots

@@ -1,4 +1,4 @@
-"""The memory that an executor keeps for each rank: counters, padding, staging and scratch."""
+"""The memory that an executor keeps for each rank: counters, padded copies, staging and scratch."""
 
 from collections import Counter as Tally
 from enum import IntEnum
@@ -7,30 +7,25 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from orch.plans.ir import Barrier, Buffer, Counter, Post, Take, Transfer
+from orch.plans.collectives import held_buffers
+from orch.plans.ir import USER_BUFFERS, Barrier, Buffer, Counter, Post, Take, Transfer
 from orch.plans.layout import round_up
 from orch.plans.lowering.program import Program
 
 COUNTER_BYTES = 128  # a cache line each, so that polling one does not slow another
-REGION_ALIGNMENT = 256
+_REGION_ALIGNMENT = 256
 
 
 class Region(IntEnum):
     COUNTERS = 0
-    INPUT_PADDING = 1
-    OUTPUT_PADDING = 2
+    INPUT = 1  # with its padding, for a plan that moves real data through that
+    OUTPUT = 2
     STAGING = 3
     SCRATCH = 4
     PACKETS = 5
 
 
-REGION_OF = {
-    Buffer.INPUT: Region.INPUT_PADDING,
-    Buffer.OUTPUT: Region.OUTPUT_PADDING,
-    Buffer.STAGING: Region.STAGING,
-    Buffer.SCRATCH: Region.SCRATCH,
-    Buffer.PACKETS: Region.PACKETS,
-}
+REGION_OF = {buffer: Region[buffer.name] for buffer in Buffer}
 
 
 def number_counters(program: Program) -> dict[Counter, int]:
@@ -56,28 +51,27 @@ class WorkspaceMap:
     """Offsets within each rank's workspace. They stay put for every size up to the capacity."""
 
     def __init__(
-        self, program: Program, counters: dict[Counter, int], split: int, chunk_bytes: int, padding_bytes: int
+        self, program: Program, counters: dict[Counter, int], split: int, chunk_bytes: int, holds_copies: bool
     ) -> None:
-        """`padding_bytes` is the most padding that a user buffer has for each of its chunks."""
         plan, extents = program.plan, program.extents
         self._plan, self._counters, self._split = plan, counters, split
         owned = Tally(counter.owner for counter in counters)
-        self.offsets: list[list[int]] = []  # by rank and region
-        self.half_bytes: list[int] = []  # from one half of double scratch to the other
-        self.total_bytes: list[int] = []
+        copied = held_buffers(plan) if holds_copies else ()
+        self.offsets: list[list[int]] = []  # by rank and region, and then the end of the first half of scratch
         for rank, spec in enumerate(plan.specs):
             lengths = (
                 owned[rank] * COUNTER_BYTES * split,
-                spec.input * padding_bytes,
-                spec.output * padding_bytes,
+                *(spec.chunks(buffer) * chunk_bytes if buffer in copied else 0 for buffer in USER_BUFFERS),
                 extents[rank, Buffer.STAGING] * chunk_bytes,
                 extents[rank, Buffer.SCRATCH] * chunk_bytes,
                 extents[rank, Buffer.PACKETS] * chunk_bytes * 2,
             )
-            *offsets, end = accumulate((round_up(length, REGION_ALIGNMENT) for length in lengths), initial=0)
-            self.offsets.append(offsets)
-            self.half_bytes.append(end - offsets[Region.SCRATCH] if plan.double_scratch else 0)
-            self.total_bytes.append(end + self.half_bytes[-1])
+            self.offsets.append([*accumulate((round_up(length, _REGION_ALIGNMENT) for length in lengths), initial=0)])
+        halves = [offsets[-1] - offsets[Region.SCRATCH] if plan.double_scratch else 0 for offsets in self.offsets]
+        self.half_bytes = max(halves)  # from one half of double scratch to the other, on every rank
+        self.total_bytes = [
+            offsets[-1] + (self.half_bytes if half else 0) for offsets, half in zip(self.offsets, halves, strict=True)
+        ]
 
     def initial_counters(self, rank: int) -> NDArray[np.uint64]:
         own = [counter for counter in self._counters if counter.owner == rank]

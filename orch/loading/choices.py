@@ -19,6 +19,7 @@ class PlanChoices(NamedTuple):
     root: int | None = None
     params: Mapping[str, Any] = MappingProxyType({})
     db: Any = None  # where run:RUN is looked up
+    inplace: bool | None = None
 
 
 def parse_params(assignments: Iterable[str], *, several: bool = False) -> dict[str, Any]:

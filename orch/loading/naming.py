@@ -75,6 +75,11 @@ def plan_for(named: PlanLike, choices: PlanChoices) -> Plan:
             f"{plan.origin}: the plan has {plan.ranks} ranks in its 'gpus' list, but --gpus is {choices.gpus}. "
             f"Use --gpus {plan.ranks}, or a plan written for {choices.gpus}."
         )
+    if choices.inplace not in (None, plan.inplace):
+        form = "in place" if plan.inplace else "out of place"
+        raise UsageError(
+            f"{plan.origin} was written to run {form}. Only a built-in has both forms: leave the flag out."
+        )
     return plan if choices.root in (None, plan.root) else _with_root(plan, choices.root or 0)
 
 
@@ -98,9 +103,8 @@ def _found(named: PlanLike, choices: PlanChoices) -> Plan:
                 raise UsageError(f"{origin} is a built-in, so it needs a rank count. Add --gpus N.")
             # Ranks may be placed unevenly. Only an algorithm that is built for its nodes needs them equal.
             uneven = choices.nodes and choices.gpus % choices.nodes and rest.lower() != "hierarchical"
-            plan = new_plan(
-                prefix, choices.gpus, rest or None, None if uneven else choices.nodes, root=choices.root or 0
-            )
+            nodes = None if uneven else choices.nodes
+            plan = new_plan(prefix, choices.gpus, rest or None, nodes, root=choices.root or 0, inplace=choices.inplace)
             return replace(plan, origin=origin)
         if prefix.isalpha() and rest.isalnum():
             raise PlanError(f"{origin} is neither a file nor a built-in. 'orch plan algos' lists the built-ins.")

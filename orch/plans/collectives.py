@@ -21,6 +21,10 @@ class Collective(NamedTuple):
     def is_rooted(self) -> bool:
         return self.from_root or self.to_root
 
+    @property
+    def sides_of_every_rank(self) -> frozenset[Buffer]:
+        return frozenset([Buffer.INPUT] * (not self.from_root) + [Buffer.OUTPUT] * (not self.to_root))
+
     def senders(self, ranks: int, root: int) -> range:
         return range(root, root + 1) if self.from_root else range(ranks)
 
@@ -128,7 +132,7 @@ def receivers_of(plan: Plan) -> range:
 
 def shared_buffer(plan: Plan) -> Buffer | None:
     """In place, the buffer that holds the other."""
-    if not plan.inplace or plan.collective not in COLLECTIVES or plan.collective == "sendrecv":
+    if plan.collective not in COLLECTIVES or not (plan.aliased or (plan.inplace and plan.collective != "sendrecv")):
         return None
     return Buffer.OUTPUT if plan.collective in ("allgather", "gather") else Buffer.INPUT
 

@@ -1,13 +1,14 @@
 """The immutable form of a plan. Every table lookup of the file formats is already resolved."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 from functools import cached_property
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Buffer(StrEnum):
@@ -177,6 +178,18 @@ def simple_ops(ops: Iterable[Op]) -> Iterator[SimpleOp]:
             yield op
 
 
+AnyOp = TypeVar("AnyOp", bound=Op)
+
+
+def with_transfers(ops: tuple[AnyOp, ...], change: Callable[[Transfer], Transfer]) -> tuple[AnyOp, ...]:
+    def changed(op: Any) -> Any:
+        if isinstance(op, Pipeline):
+            return replace(op, ops=with_transfers(op.ops, change))
+        return change(op) if isinstance(op, Transfer) else op
+
+    return tuple(map(changed, ops))
+
+
 class Block(Struct, frozen=True):
     rank: int
     ops: tuple[Op, ...]
@@ -217,6 +230,7 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     origin: str = ""  # the path as given
     digest: str = ""  # of the content, however the file was saved
     source: bytes = b""
+    aliased: bool = False  # in no file: asks the checker what happens if a caller passes in-place buffers anyway
 
     def __repr__(self) -> str:
         return f"Plan(name={self.name!r}, collective={self.collective!r}, ranks={self.ranks})"

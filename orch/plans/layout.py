@@ -1,14 +1,14 @@
 """From chunks to bytes at one message size.
 
-All chunks have the same length, a multiple of 16 bytes, so a part may end in padding. Executors keep
-the padding in memory of their own. A plan therefore means the same at every size.
+All chunks have the same length, a multiple of 16 bytes, so a part may end in padding. A plan means
+the same at every size: executors keep the padding in memory of their own, unless no real data ever passes through it.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from orch.errors import UnsupportedError
-from orch.plans.collectives import collective_of
+from orch.plans.collectives import COLLECTIVES, collective_of
 from orch.plans.ir import Buffer, Move, Op, Pipeline, Plan, Share, SimpleOp
 
 UNIT = 16  # bytes in one vector access, and the granule of all byte arithmetic
@@ -29,7 +29,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def chunks_per_part(plan: Plan) -> int:
-    return plan.specs[0].input // collective_of(plan).parts(Buffer.INPUT, plan.ranks)
+    return plan.specs[0].input // COLLECTIVES[plan.collective].parts(Buffer.INPUT, plan.ranks)
 
 
 def message_chunks(plan: Plan) -> int:

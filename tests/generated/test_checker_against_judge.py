@@ -1,13 +1,19 @@
 """The checker against a judge that tries every order, on plans that are written at random."""
 
-import pytest
+from itertools import groupby
 
-from orch.plans.checker.ordering import Ordering
+import pytest
+from msgspec.structs import replace
+
+from orch.plans.checker.ordering import Ordering, are_threads_own
 from orch.plans.checker.pipelines import groups_of
 from orch.plans.checker.shapes import Shapes
+from orch.plans.checker.spares import find_spares
+from orch.plans.checker.verdict import examine
 from orch.plans.collectives import Collective
+from tests.support.judge import fault_of
 from tests.support.samples import LARGE
-from tests.support.trial_by_judge import Disagreement, try_seeds
+from tests.support.trial_by_judge import Disagreement, plan_of_seed, try_seeds
 
 SEEDS = range(20_000 if LARGE else 400)
 
@@ -54,3 +60,21 @@ def test_the_judge_catches_a_weaker_checker(weaken, monkeypatch):
     weaken(monkeypatch)
     with pytest.raises(Disagreement, match="ok, but the judge finds a fault"):
         try_seeds(SEEDS)
+
+
+def test_data_ops_whose_barrier_is_dropped_may_run_in_either_order():
+    swapped = 0
+    for plan in map(plan_of_seed, SEEDS):
+        safeguards = examine(plan).safeguards
+        if plan.packet_shares or not find_spares(plan, safeguards).transfer_barriers:
+            continue
+        runs = (groupby((op for op in block.ops if op.name != "nop"), are_threads_own) for block in plan.blocks)
+        blocks = (
+            replace(block, ops=tuple(op for own, run in of_block for op in list(run)[:: -1 if own else 1]))
+            for block, of_block in zip(plan.blocks, runs, strict=True)
+        )
+        assert (
+            fault_of(replace(plan, blocks=tuple(blocks)), 3, safeguards.entry_barrier, safeguards.exit_barrier) is None
+        )
+        swapped += 1
+    assert swapped

@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 
 import orch
+from orch.plans.algorithms import usually_in_place
+from orch.plans.lowering.program import Topology
 from orch.settings import Settings
 from tests.support.in_process import measure_in_process
 from tests.support.oracle import assert_right, expected_outputs, random_inputs
 from tests.support.random_programs import RandomProgram
-from tests.support.samples import ALGORITHM_FILES, BUILT_INS, DTYPES, ROOTED
+from tests.support.samples import ALGORITHM_FILES, BUILT_INS, DTYPES, IN_TWO_FORMS, ROOTED
 
 pytestmark = pytest.mark.gpu
 
@@ -16,6 +18,40 @@ pytestmark = pytest.mark.gpu
 def test_every_built_in_is_right(collective, algo, ranks):
     plan = orch.new_plan(collective, ranks, algo)
     assert measure_in_process(plan, [3 << 18], Settings(iters=2, warmup=0), "cuda")[0].fault == ""
+
+
+@pytest.mark.parametrize(("collective", "algo"), IN_TWO_FORMS)
+def test_the_other_form_is_right_with_a_launch_for_each_rank(collective, algo):
+    plan = orch.new_plan(collective, 4, algo, inplace=not usually_in_place(collective, algo))
+    settings, topology = Settings(iters=2, warmup=0, split=2, apart=True), Topology((0, 1, 2, 3), (0,) * 4)
+    assert [each.fault for each in measure_in_process(plan, [1000, 300_008], settings, "cuda", topology)] == ["", ""]
+
+
+@pytest.mark.parametrize("algo", ["direct", "pull", "oneshot", "twoshot"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_real_numbers_get_the_bits_of_the_reference_on_every_rank(algo, dtype):
+    import cupy
+    import ml_dtypes
+
+    plan, op = orch.new_plan("allreduce", 6, algo), "avg" if dtype == "float16" else "sum"
+    inputs = list(np.random.default_rng(0).standard_normal((6, 6144)).astype(getattr(ml_dtypes, dtype, dtype)))
+    outputs = [*(each.get() for each in orch.execute(plan, map(cupy.asarray, inputs), op=op))]
+    assert {each.tobytes() for each in outputs} == {orch.execute(plan, inputs, op=op)[0].tobytes()}
+
+
+@pytest.mark.parametrize(
+    ("collective", "algo", "split"),
+    [("allreduce", "pull", 4), ("reducescatter", "direct", 1), ("alltoall", "packet", 2)],
+)
+def test_inputs_may_start_and_end_anywhere(collective, algo, split):
+    import cupy
+
+    plan, random = orch.new_plan(collective, 3, algo), np.random.default_rng(0)
+    for elements in (*range(1, 20), *random.integers(20, 300_000, 20)):
+        inputs = random_inputs(plan, elements, "float16")
+        skips = random.integers(0, 8, 3)
+        views = [cupy.asarray(np.pad(array, (skip, 0)))[skip:] for array, skip in zip(inputs, skips, strict=True)]
+        assert_right(plan, inputs, [each.get() for each in orch.execute(plan, views, split=split, threads=128)])
 
 
 @pytest.mark.parametrize("algo", ["ring", "twoshot"])

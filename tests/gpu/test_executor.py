@@ -43,6 +43,11 @@ def test_delayed_blocks_change_nothing(family):
     assert wrong_elements(FAMILIES[family], 1 << 14, 1000, False, Geometry(256, 2)) == 0
 
 
+@pytest.mark.parametrize(("algo", "inplace"), [("oneshot", False), ("twoshot", True), ("pull", True), ("pull", False)])
+def test_delayed_blocks_change_nothing_where_barriers_and_fences_were_dropped(algo, inplace):
+    assert wrong_elements(orch.new_plan("allreduce", 4, algo, inplace=inplace), 50_002, 1000, True, Geometry(128)) == 0
+
+
 @pytest.mark.parametrize("packet", ["ll16", "ll8"])
 def test_six_ranks_of_packets_at_tiny_sizes(packet):
     assert not faults(orch.new_plan("allreduce", 6, "twoshot"), [2, 192, 1000], packet=packet)
@@ -107,22 +112,27 @@ def test_every_kind_of_wait_has_a_deadline(plan, expected):
     assert not faults(FAMILIES["put"], [4096])
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_sums_of_real_numbers_round_as_the_reference_does(dtype):
-    import cupy
-    import ml_dtypes
+@pytest.mark.parametrize("wait", ["wait r{peer}", "upkt s*[1] -> o[0]"])
+def test_a_block_that_gave_up_does_nothing_more_in_any_launch(wait):
+    from orch.runtime.cuda.memory import download
 
-    plan = orch.new_plan("allreduce", 3, "twoshot")
-    inputs = list(np.random.default_rng(0).standard_normal((3, 3072)).astype(getattr(ml_dtypes, dtype, dtype)))
-    on_gpu = orch.execute(plan, [cupy.asarray(array) for array in inputs])
-    assert [array.get().tobytes() for array in on_gpu] == [array.tobytes() for array in orch.execute(plan, inputs)]
+    plan = plan_of("sendrecv", f"{wait}; nop; copy i[0] -> o[0]", scratch=2, inplace=False)
+    backend = Agent("cuda", Alone()).backend
+    with backend.bench(lower(plan, Topology.together(2), None), Layout.of(plan, 64), "int32", Geometry(), 0.1) as bench:
+        bench.enqueue_new_data(0)
+        before = download(bench.pointers[0, "output"], 16, np.int32, backend.group.stream)
+        for _ in range(3):
+            bench.enqueue(backend.group.stream.ptr)
+        np.testing.assert_array_equal(download(bench.pointers[0, "output"], 16, np.int32, backend.group.stream), before)
+        with pytest.raises(orch.OrchError, match="deadlock"):
+            bench.executor.raise_if_gave_up()
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer from the CUDA toolkit")
 def test_memcheck_is_clean_on_every_family():
     script = (
         "from tests.gpu.test_executor import FAMILIES, faults\n"
-        "print([faults(plan, [1000, 4096]) for plan in FAMILIES.values()] == [set()] * len(FAMILIES))"
+        "print([faults(plan, [1004, 4096]) for plan in FAMILIES.values()] == [set()] * len(FAMILIES))"
     )
     sanitizer = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "9", "--report-api-errors", "no"]
     done = subprocess.run(

@@ -33,6 +33,7 @@ needs_xml = pytest.mark.skipif(
 ALGORITHM_FILES = sorted((EXAMPLES / "algorithms").glob("*.py"))
 ROOTED = ("broadcast", "reduce", "gather", "scatter")
 BUILT_INS = [(algorithm.collective, algorithm.name) for algorithm in ALGORITHMS]
+IN_TWO_FORMS = [(collective, algo) for collective, algo in BUILT_INS if collective != "sendrecv"]
 
 
 @functools.cache

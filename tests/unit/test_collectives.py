@@ -4,10 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 import orch
+from orch.plans.algorithms import algorithms_for, is_outdated, usually_in_place
 from orch.plans.formats.document import parse_document
 from tests.support.in_process import fault_across, islands_of
 from tests.support.oracle import assert_right, expected_outputs, random_inputs
-from tests.support.samples import DTYPES, FAMILIES, LARGE, ROOTED
+from tests.support.samples import DTYPES, FAMILIES, IN_TWO_FORMS, LARGE, ROOTED
 
 
 @pytest.mark.parametrize("collective", ROOTED)
@@ -48,6 +49,25 @@ def test_the_reduction_is_chosen_at_the_call(op, dtype):
         inputs = random_inputs(plan, 77, dtype)
         assert_right(plan, inputs, orch.execute(plan, inputs, op=op), op)
     assert fault_across(plan, islands_of(1, 2), dtype=dtype, op=op) == ""
+
+
+@pytest.mark.parametrize(("collective", "algo"), IN_TWO_FORMS)
+def test_a_built_in_is_sound_and_right_in_its_other_form(collective, algo):
+    inplace = not usually_in_place(collective, algo)
+    plan = orch.new_plan(collective, 4, algo, inplace=inplace)
+    assert (plan.inplace, orch.check(plan).verdict, is_outdated(plan)) == (inplace, "ok", False)
+    inputs = random_inputs(plan, 101, "float16")
+    assert_right(plan, inputs, orch.execute(plan, inputs))
+
+
+@pytest.mark.parametrize("algo", algorithms_for("allreduce"))
+def test_every_rank_gets_the_same_bits_and_one_op_rounds_once(algo):
+    inputs = np.random.default_rng(0).standard_normal((8, 4096)).astype(ml_dtypes.bfloat16)
+    outputs = orch.execute(orch.new_plan("allreduce", 8, algo), list(inputs))
+    assert len({output.tobytes() for output in outputs}) == 1
+    exact = inputs.astype(np.float64).sum(axis=0)
+    error, least = (np.abs(each.astype(np.float64) - exact).mean() for each in (outputs[0], exact.astype(inputs.dtype)))
+    assert (error <= 1.05 * least) == (algo not in ("ring", "hierarchical"))
 
 
 def test_the_data_check_tells_reductions_apart(monkeypatch):

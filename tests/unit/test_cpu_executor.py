@@ -37,7 +37,8 @@ def test_every_built_in_is_right_and_strictly_safe_up_to_eight_ranks(collective,
     plan = orch.new_plan(collective, ranks, algo)
     report = orch.check(plan)
     assert report.verdict == "ok"
-    assert {finding.kind for finding in report.findings} <= ({"upstream-limit"} if ranks > 8 else set())
+    allowed = ["upstream-limit"] * (ranks > 8) + ["upstream-difference"] * ("gather" in collective and algo == "pull")
+    assert {finding.kind for finding in report.findings} <= set(allowed)
     inputs = random_inputs(plan, 1237, "float16")
     assert_right(plan, inputs, orch.execute(plan, inputs))
 

@@ -1,6 +1,7 @@
 """Rendering and compiling, which need no GPU."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 import orch
 from orch.dtypes import DATA_TYPES
-from orch.kernels.geometry import longest_granule, resident_threads, slice_layout
+from orch.kernels.geometry import Fit, longest_granule, resident_threads, slice_layout
 from orch.kernels.render import CLOCK_SOURCE, Variant, render, render_pattern
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
@@ -38,7 +39,7 @@ def test_every_family_compiles_in_every_variant(compile_cubin, position, family)
     dtype, packet = DATA_TYPES[DTYPES[position % 5]], ("ll8", "ll16")[position % 2]
     sources = [
         source_of(FAMILIES[family]),
-        source_of(FAMILIES[family], Variant(dtype, packet, 96, 4, ragged=True), Topology((0, 1), (0, 0))),
+        source_of(FAMILIES[family], Variant(dtype, packet, 96, 4, Fit(1 + position % 2)), Topology((0, 1), (0, 0))),
         source_of(FAMILIES[family], Variant(dtype, packet, 256, traced=True), Topology((0, 1), (0, 1))),
         render_pattern(dtype, FAMILIES[family].reduction),
     ]
@@ -50,7 +51,7 @@ def test_every_family_compiles_in_every_variant(compile_cubin, position, family)
 def test_averages_and_bytes_compile(compile_cubin, dtype):
     plan, op = (FAMILIES["put"], None) if dtype == "uint8" else (FAMILIES["reduce"], "avg")
     program = lower(plan, Topology.together(2), None, op=op)
-    kernel = render(program, 0, Variant(DATA_TYPES[dtype], "ll16", 256, ragged=True))
+    kernel = render(program, 0, Variant(DATA_TYPES[dtype], "ll16", 256, fit=Fit.MISALIGNED))
     for source in (kernel.source, render_pattern(DATA_TYPES[dtype].carrier, "sum", 3 if op else 1)):
         assert compile_cubin(source, "90").startswith(b"\x7fELF")
 
@@ -80,7 +81,7 @@ def test_a_kernel_is_compiled_once(compile_cubin, tmp_path, monkeypatch):
 
 def test_ranks_share_bodies_and_a_ring_is_a_loop():
     sources = [source_of(orch.new_plan("allgather", ranks, "ring")) for ranks in (8, 64)]
-    assert [source.count("case ") for source in sources] == [1, 1]
+    assert not any("switch" in source for source in sources)
     assert sources[1].count("transfer<") <= sources[0].count("transfer<") + 2
 
 
@@ -90,12 +91,27 @@ def test_no_text_of_the_plan_reaches_the_source():
 
 
 def test_only_signals_that_publish_data_release():
-    def posts(name):
-        source = source_of(orch.load(EXAMPLES / "findings" / f"{name}.json"))
-        return [line.split(">")[0].split()[-1] for line in source.splitlines() if "post<" in line]
+    def releases(plan):
+        return re.findall(r"post<\d+, (\w+)>", source_of(plan))
 
-    assert posts("allgather") == posts("relaxed-signal") == ["false", "true"]
-    assert "true>" not in source_of(orch.new_plan("reducescatter", 2))
+    for name in ("allgather", "relaxed-signal"):
+        assert releases(orch.load(EXAMPLES / "findings" / f"{name}.json")) == ["false", "true"]
+    # Its second signal is not a relaxed one, but only says that loads are over.
+    assert releases(orch.new_plan("allreduce", 2, "pull", inplace=True)) == ["false", "false"]
+
+
+def test_a_barrier_stands_between_two_data_ops_only_if_it_orders_something():
+    def barriers(inplace, checked=examine):
+        plan = orch.new_plan("allreduce", 2, "oneshot", inplace=inplace)
+        return render(lower(plan, Topology.together(2), checked(plan)), 0, HALF).source.count("synchronise")
+
+    assert [barriers(False), barriers(True), barriers(False, lambda _: None)] == [0, 1, 1]
+
+
+def test_short_rows_travel_with_the_launch_and_long_ones_in_a_table():
+    plan = orch.new_plan("allreduce", 8)
+    assert "ROWS = 8;" in source_of(plan, topology=Topology(tuple(range(8)), (0,) * 8))
+    assert "ROWS = 0;" in source_of(plan)
 
 
 def test_only_the_traced_variant_holds_trace_code(compile_cubin):

@@ -9,7 +9,7 @@ import typer
 
 from orch.cli.common import Csv, Json, options
 from orch.cli.output import notice, print_csv, print_json, print_table, say
-from orch.cli.plan_options import Choices, PlanName, Root
+from orch.cli.plan_options import Choices, InPlace, PlanName, Root
 from orch.errors import UsageError
 from orch.files import write_file
 from orch.settings import make_geometry
@@ -25,6 +25,7 @@ def new(
     algo: Annotated[str | None, typer.Option(metavar="A", help="One of 'orch plan algos'. Default: direct.")] = None,
     nodes: Annotated[int | None, typer.Option(metavar="N", help="The nodes of a hierarchical allreduce.")] = None,
     root: Root = None,
+    inplace: InPlace = None,
 ) -> None:
     """Write a built-in algorithm as a v2 plan.
 
@@ -35,7 +36,7 @@ def new(
     """
     from orch.plans.algorithms import new_plan
 
-    plan = new_plan(collective, gpus, algo, nodes, root=root or 0)
+    plan = new_plan(collective, gpus, algo, nodes, root=root or 0, inplace=inplace)
     _write(output, plan.source, plan.name)
 
 

@@ -36,6 +36,25 @@ INLINE void store_plain(u64 address, const Words<N>& value) {
     asm volatile("st.global.b32 [%0], %1;" :: "l"(address), "r"(w[0]) : "memory");
 }
 
+#define LOAD_IF(TYPE) "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." TYPE " %0, [%1]; }"
+
+// Zero unless it is wanted. There is no branch, so the loads of several elements are in flight together.
+template <int Bytes>
+INLINE u32 load_element(u64 address, u32 wanted) {
+  u32 value = 0;
+  if constexpr (Bytes == 1) asm volatile(LOAD_IF("u8") : "+r"(value) : "l"(address), "r"(wanted) : "memory");
+  else if constexpr (Bytes == 2) asm volatile(LOAD_IF("u16") : "+r"(value) : "l"(address), "r"(wanted) : "memory");
+  else asm volatile(LOAD_IF("u32") : "+r"(value) : "l"(address), "r"(wanted) : "memory");
+  return value;
+}
+
+template <int Bytes>
+INLINE void store_element(u64 address, u32 value) {
+  if constexpr (Bytes == 1) asm volatile("st.global.u8 [%0], %1;" :: "l"(address), "r"(value) : "memory");
+  else if constexpr (Bytes == 2) asm volatile("st.global.u16 [%0], %1;" :: "l"(address), "r"(value) : "memory");
+  else store_plain<1>(address, {value});
+}
+
 // N data words, each followed by a flag word: N is 2 for LL16 and 1 for LL8. Both have the same
 // layout in memory, so either can read what the other wrote.
 template <int N>
@@ -78,10 +97,23 @@ struct Packet {
 
 INLINE void fence() { asm volatile("fence.acq_rel." ORCH_SCOPE ";" ::: "memory"); }
 
-INLINE u64 load_acquire(u64 address) {
-  u64 value;
-  asm volatile("ld.acquire." ORCH_SCOPE ".global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+template <bool Acquire>
+INLINE i64 load_count(u64 address) {
+  i64 value;
+  if constexpr (Acquire) asm volatile("ld.acquire." ORCH_SCOPE ".global.s64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  else asm volatile("ld.relaxed." ORCH_SCOPE ".global.s64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
   return value;
+}
+
+// Of a word that only this GPU writes. It is never a stale copy from the multiprocessor's own cache.
+INLINE u32 load_fresh(const u32* address) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+INLINE void make_negative(u64 address) {
+  asm volatile("red.relaxed." ORCH_SCOPE ".global.or.b64 [%0], 0x8000000000000000;" :: "l"(address) : "memory");
 }
 
 INLINE void increment_relaxed(u64 address) {

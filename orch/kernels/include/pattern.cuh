@@ -53,3 +53,6 @@ extern "C" __global__ void compare(const Element* output, u64 output_start, u64 
   }
   if (wrong) atomicAdd(verdict, wrong), atomicMax(verdict + 1, ~lowest);
 }
+
+// Stands for an application's own kernel, which a collective follows and cannot start early beside.
+extern "C" __global__ void unrelated(u32* data) { data[threadIdx.x] += 1; }

@@ -27,6 +27,7 @@ struct Choice<false, A, B> { using type = B; };
 
 enum class Type { float16, bfloat16, float32, int32, uint32, uint8 };  // bytes are only moved
 enum class Reduction { sum, min, max };
+enum class Fit { even, padded, misaligned };  // see kernels/geometry.py
 
 template <Type T>
 constexpr bool is_narrow = T == Type::float16 || T == Type::bfloat16;
@@ -49,6 +50,18 @@ INLINE u16 narrow(float value) {
   u16 bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
+}
+
+template <Type T>
+INLINE u32 narrow_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 word;
+  if constexpr (T == Type::bfloat16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+#else
+  return u32(narrow<T>(high)) << 16 | narrow<T>(low);
+#endif
 }
 
 // A NaN wins a minimum or a maximum, as it does in NumPy.
@@ -82,10 +95,9 @@ INLINE u32 reduce_word(u32 a, u32 b) {
   return result;
 }
 
-// Whole numbers round towards zero.
+// Of a 32-bit element. Whole numbers round towards zero.
 template <Type T, int Divisor>
 INLINE u32 divide_word(u32 a) {
-  if constexpr (is_narrow<T>) return u32(narrow<T>(widen<T>(a >> 16) / Divisor)) << 16 | narrow<T>(widen<T>(a) / Divisor);
   if constexpr (T == Type::float32) return __float_as_uint(__uint_as_float(a) / Divisor);
   return T == Type::int32 ? u32(int(a) / Divisor) : a / Divisor;
 }

@@ -1,15 +1,25 @@
-"""Allreduce, in place."""
+"""Allreduce."""
 
 from orch.plans.algorithms.ranks import Ranks
 from orch.plans.builder.authoring import Builder
 
 
 def direct(on: Ranks, via: str = "memory") -> Builder:
-    """Each rank sums one chunk of every input, and stores it back to all."""
-    b = on.builder(chunks=on.gpus, inplace=True, via=via)
+    """Each rank sums one chunk of every input, and stores it to all."""
+    b = on.builder(chunks=on.gpus, via=via)
     for rank in on.ranks:
-        owned = [b.input[holder, rank] for holder in (rank, *on.peers(rank))]
-        b.reduce(owned, owned)
+        holders = rank, *on.peers(rank)
+        b.reduce([b.input[each, rank] for each in holders], [on.result(b)[each, rank] for each in holders])
+    return b
+
+
+def pull(on: Ranks) -> Builder:
+    """Each rank sums every input for itself. In place, the sum waits in scratch until the peers have read the input."""
+    b = on.builder()
+    for rank in on.ranks:
+        b.reduce([b.input[each] for each in on.ranks], b.scratch[rank, 0] if on.inplace else b.output[rank])
+    for rank in on.ranks if on.inplace else ():
+        b.copy(b.scratch[rank, 0], b.input[rank])
     return b
 
 
@@ -18,43 +28,47 @@ def twoshot(on: Ranks) -> Builder:
 
 
 def oneshot(on: Ranks) -> Builder:
-    """Every rank sends its whole input to all as packets. Ranks may round a sum differently."""
-    b = on.builder(inplace=True, via="packet")
+    """Every rank sends its whole input to all as packets."""
+    b = on.builder(via="packet")
     for rank in on.ranks:
         b.copy(b.input[rank], [b.scratch[peer, rank] for peer in on.peers(rank)])
     for rank in on.ranks:
-        b.reduce([b.input[rank], *(b.scratch[rank, peer] for peer in on.peers(rank))], b.input[rank])
+        b.reduce([b.input[rank], *(b.scratch[rank, peer] for peer in on.peers(rank))], on.result(b)[rank])
     return b
 
 
 def ring(on: Ranks) -> Builder:
     """Partial sums travel once round the ring, and finished chunks once more."""
-    b, n = on.builder(chunks=on.gpus, inplace=True), on.gpus
+    b, n = on.builder(chunks=on.gpus), on.gpus
+    result = on.result(b)
     for chunk in on.ranks:
+        so_far = b.input[chunk, chunk]
         for rank in on.peers(chunk):
             holders = [rank, chunk] if (rank + 1) % n == chunk else [rank]
-            b.reduce([b.input[rank, chunk], b.input[rank - 1, chunk]], [b.input[each, chunk] for each in holders])
+            b.reduce([b.input[rank, chunk], so_far], [result[each, chunk] for each in holders])
+            so_far = result[rank, chunk]
         for rank in on.peers(chunk)[:-1]:
             # A second block keeps eight ranks within MSCCL++'s 64 ops a block.
-            b.copy(b.input[rank - 1, chunk], b.input[rank, chunk], block=1)
+            b.copy(result[rank - 1, chunk], result[rank, chunk], block=1)
     return b
 
 
 def hierarchical(on: Ranks) -> Builder:
     """A reduce-scatter in each node, one exchange between nodes, and an allgather in each node."""
     per_node = on.gpus // on.nodes
-    b = on.builder(chunks=per_node, inplace=True)
-    owned = {
-        rank: [
-            b.input[each, rank % per_node] for each in (rank, *on.peers(rank)) if each // per_node == rank // per_node
-        ]
-        for rank in on.ranks
+    b = on.builder(chunks=per_node)
+    result = on.result(b)
+    neighbours = {
+        rank: [each for each in (rank, *on.peers(rank)) if each // per_node == rank // per_node] for rank in on.ranks
     }
-    for rank, (own, *_) in owned.items():
-        b.reduce(owned[rank], own)
-        counterparts = [peer for peer in on.peers(rank) if peer % per_node == rank % per_node]
-        b.copy(own, [b.scratch[peer, rank // per_node] for peer in counterparts], via="port")
-    for rank, (own, *_) in owned.items():
+    for rank in on.ranks:
+        node, chunk = divmod(rank, per_node)
+        b.reduce([b.input[each, chunk] for each in neighbours[rank]], result[rank, chunk])
+        counterparts = [peer for peer in on.peers(rank) if peer % per_node == chunk]
+        b.copy(result[rank, chunk], [b.scratch[peer, node] for peer in counterparts], via="port")
+    for rank in on.ranks:
+        node, chunk = divmod(rank, per_node)
         # Every node adds in the same order, so all get the same bits.
-        b.reduce([own if node == rank // per_node else b.scratch[rank, node] for node in range(on.nodes)], owned[rank])
+        sums = [result[rank, chunk] if each == node else b.scratch[rank, each] for each in range(on.nodes)]
+        b.reduce(sums, [result[each, chunk] for each in neighbours[rank]])
     return b

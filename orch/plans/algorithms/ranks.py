@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from orch.plans.builder.authoring import Builder
+from orch.plans.builder.authoring import BufferOfRanks, Builder
 
 _MOST_LANES = 8
 _LANES_IN_ALL = 128  # so that a plan's ranks can share one GPU
@@ -13,6 +13,7 @@ class Ranks(NamedTuple):
     gpus: int
     nodes: int
     root: int
+    inplace: bool
 
     @property
     def ranks(self) -> range:
@@ -24,4 +25,8 @@ class Ranks(NamedTuple):
 
     def builder(self, **options: Any) -> Builder:
         lanes = min(_MOST_LANES, _LANES_IN_ALL // self.gpus)
-        return Builder(self.collective, self.gpus, root=self.root, lanes=lanes, **options)
+        return Builder(self.collective, self.gpus, inplace=self.inplace, root=self.root, lanes=lanes, **options)
+
+    def result(self, b: Builder) -> BufferOfRanks:
+        """Where input and output are equally long, a plan in place names only its input."""
+        return b.input if self.inplace else b.output

@@ -1,4 +1,4 @@
-"""Reduce-scatter, out of place. The input is left as it was."""
+"""Reduce-scatter. Only the output changes."""
 
 from orch.plans.algorithms.ranks import Ranks
 from orch.plans.builder.authoring import Builder

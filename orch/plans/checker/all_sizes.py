@@ -18,6 +18,7 @@ from orch.plans.checker.walk import Walk, steps_at
 from orch.plans.ir import NO_SIZE_LIMIT, Plan
 from orch.plans.layout import UNIT, message_chunks, rounds
 
+EVERY_SIZE = range(1, NO_SIZE_LIMIT)
 _BUDGET = 200_000  # steps and accesses, besides those of a few launches like the first
 _FREE_LAUNCHES = 8
 _SHAPE_WORK_PER_STEP = 10
@@ -35,7 +36,7 @@ def survey(plan: Plan, least: int, most: int) -> Survey:
     """`least` and `most` count the units in a chunk."""
     plan = without_idle_pipelines(plan)
     if not plan.pipelines:
-        return _without_pipelines(plan, least, most)
+        return survey_without_pipelines(plan, least, most, Rules())
     groups = groups_of(plan)
     shapes = Shapes(plan, groups)
     found = _without_relying_on_credits(plan, groups, shapes, least, most) or _with_pipelines(
@@ -44,19 +45,19 @@ def survey(plan: Plan, least: int, most: int) -> Survey:
     return found._replace(depends_on_split=shapes.has_shares)
 
 
-def _without_pipelines(plan: Plan, least: int, most: int) -> Survey:
+def survey_without_pipelines(plan: Plan, least: int, most: int, rules: Rules) -> Survey:
     shapes = Shapes(plan)
     if not plan.packet_shares or min(most, shapes.roomy) <= least + 1:
-        return _Sweep(plan, shapes, least, most, Rules()).without_pipelines()
+        return _Sweep(plan, shapes, least, most, rules).without_pipelines()
     # Few plans rely on packets that small sizes lack. If doing without them changes nothing, one size stands for all.
-    wary = _Sweep(plan, shapes, least, most, Rules(small_packets=False)).without_pipelines()
+    wary = _Sweep(plan, shapes, least, most, rules._replace(small_packets=False)).without_pipelines()
     if wary.findings.is_empty and not wary.safeguards.resize_barrier:
         return wary
     if wary.findings.verdict == "ok" and most >= shapes.roomy:
-        roomy = _Sweep(plan, shapes, max(least, shapes.roomy), most, Rules()).without_pipelines()
+        roomy = _Sweep(plan, shapes, max(least, shapes.roomy), most, rules).without_pipelines()
         if roomy.findings.is_like(wary.findings) and roomy.safeguards == wary.safeguards:
             return wary
-    found = _Sweep(plan, shapes, least, most, Rules()).without_pipelines()
+    found = _Sweep(plan, shapes, least, most, rules).without_pipelines()
     # A launch at one size can follow one at another, which only the wary check speaks for.
     on_resizing = replace(NONE_NEEDED, resize_barrier=wary.safeguards.resize_barrier)
     return found._replace(safeguards=found.safeguards | on_resizing)

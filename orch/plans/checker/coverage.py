@@ -4,7 +4,8 @@ from msgspec.structs import replace
 
 from orch.errors import UnsoundSizeError
 from orch.gc_pause import collector_paused
-from orch.plans.checker.verdict import Checked, conclude, faults_of, survey_within_limits
+from orch.plans.checker.all_sizes import EVERY_SIZE
+from orch.plans.checker.verdict import Checked, conclude, examine, faults_of, survey_within_limits
 from orch.plans.ir import Block, Pipeline, Plan
 from orch.plans.layout import UNIT, chunk_bytes_at, require_splittable, slice_paddings
 from orch.sizes import format_size
@@ -60,6 +61,16 @@ def joined(one: Checked, other: Checked) -> Checked:
     """For one program that serves the launches of both."""
     report = other.report if one.report.verdict == "ok" != other.report.verdict else one.report
     return one._replace(report=report, safeguards=one.safeguards | other.safeguards)
+
+
+def serving_aliased_calls(coverage: Coverage) -> Coverage | None:
+    """If a plan that is out of place is also sound on buffers in place, at every size, a verdict for both."""
+    aliased = examine(replace(coverage.plan, aliased=True))
+    if any(each.report.verdict != "ok" or each.covered != EVERY_SIZE for each in (coverage.checked, aliased)):
+        return None
+    both = joined(coverage.checked, aliased)
+    # What orders nothing between two buffers may be needed once they are one.
+    return Coverage(coverage.plan, both._replace(safeguards=replace(both.safeguards, unproven=True)))
 
 
 def _slice_of(plan: Plan, split: int) -> Plan:

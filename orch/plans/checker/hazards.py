@@ -107,6 +107,8 @@ def report_weak_orders(
         exit_barrier=findings.has("early-exit"),
         resize_barrier=between_launches.if_resized,
         fenced_ops=fences.ops,
+        moves_padding=memory.moves_padding,
+        unproven=False,
     )
 
 

@@ -10,7 +10,9 @@ from enum import Enum, auto
 
 from orch.plans.checker.values import INPUTS, Value, reduced, shifted
 from orch.plans.checker.walk import PACKETS, SCRATCH, Action, Region, Walk
+from orch.plans.collectives import COLLECTIVES
 from orch.plans.ir import Buffer, Counter, Operand, Transfer
+from orch.plans.layout import chunks_per_part
 
 _MOST_SEPARATE_NEEDS = 8
 Pieces = list[tuple[int, Value]]  # of a move's data: where each ends, and its value, both counted from the move's start
@@ -105,6 +107,8 @@ class Memory:
             space, start = walk.address(Operand(rank, Buffer.INPUT, 0))
             for _, _, history in self.spaces[space].between(start, start + spec.input * walk.chunk_bytes):
                 history.value = ((INPUTS, rank * self.input_bytes - start, 1),)
+        self._part_bytes = max(1, chunks_per_part(plan) if plan.collective in COLLECTIVES else 1) * walk.chunk_bytes
+        self.moves_padding = False
         self.needs: list[Need] = []
         self.stale_copies: list[Action] = []  # of packets that were not yet written
         for step in walk.steps:
@@ -128,7 +132,10 @@ class Memory:
         for space, start in action.destinations:
             first = start
             for end, value in pieces:
-                self._write(action, chain, (space, first, start + end), shifted(value, -start))
+                value = shifted(value, -start)
+                self._write(action, chain, (space, first, start + end), value)
+                if space & 3 < SCRATCH and any(offset % self._part_bytes for _, offset, _ in value):
+                    self.moves_padding = True
                 first = start + end
             if space & 3 < SCRATCH:
                 self._confine_to_launch(action, (space, start, first), True)

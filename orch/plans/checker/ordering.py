@@ -11,7 +11,7 @@ from orch.plans.checker.limits import MAX_COMPARISONS, OverBudgetError
 from orch.plans.checker.memory import Need
 from orch.plans.checker.pairing import AS_WALKED, Pairing
 from orch.plans.checker.walk import Action, Turn, Walk
-from orch.plans.ir import Barrier, Counter, Flush, Transfer
+from orch.plans.ir import Barrier, Counter, Flush, Op, SimpleOp, Transfer
 from orch.plans.op_catalog import PACKET_OPS
 
 _FEW = 8
@@ -21,6 +21,7 @@ class Rules(NamedTuple):
     """What counts as order. The defaults are all that orch can guarantee."""
 
     implicit_barriers: bool = True  # between a block's ops, with or without a `nop`
+    transfer_barriers: bool = True  # the same, between two data ops in a row that use no port
     relaxed_signals: bool = True
     packet_ops: frozenset[str] = PACKET_OPS  # a packet orders if its writer and its reader are both here
     queued_ports: bool = True  # a port's requests finish later, as in MSCCL++
@@ -31,13 +32,19 @@ class Rules(NamedTuple):
     credited: Mapping[Counter, int] = MappingProxyType({})
 
 
+def are_threads_own(*ops: Op | None) -> bool:
+    """Whether they only move data, with the block's own threads."""
+    return all(type(op) is Transfer and not op.ports for op in ops)
+
+
 class _Block:
     """`shared` is known to every thread, and `some` to at least one. Thread j runs an op's j-th counter."""
 
-    __slots__ = ("by_thread", "shared", "some")
+    __slots__ = ("by_thread", "previous", "shared", "some")
 
     def __init__(self, known: Clock) -> None:
         self.shared = self.some = known
+        self.previous: SimpleOp | None = None
         self.by_thread: dict[int, list[Clock]] = {}  # what each has learnt since `shared`
 
     def synchronise(self, chain: int, time: int) -> None:
@@ -147,8 +154,10 @@ class Ordering:
         last_steps = {step.block: step for step in walk.steps}
         for step in walk.steps:
             block, op = blocks[step.block], step.op
-            if implicit or step.after_nop or type(op) is Barrier:
+            runs_on = not self._rules.transfer_barriers and are_threads_own(block.previous, op)
+            if (implicit and not runs_on) or step.after_nop or type(op) is Barrier:
                 block.synchronise(step.block + 1, step.time - 1)
+            block.previous = op
             if step.marker:
                 yield step.marker, block.shared
             if step.actions:

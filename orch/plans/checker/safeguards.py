@@ -11,9 +11,11 @@ class Safeguards(Struct, frozen=True):
     exit_barrier: bool = True
     resize_barrier: bool = True  # an entry barrier, needed only if the size varies between launches
     fenced_ops: frozenset[str] = frozenset({"rlxsignal", "recpkt", "recspkt"})
+    moves_padding: bool = True  # a user buffer holds data from another place in a part, so its padding must exist
+    unproven: bool = True  # so none of the plan's own barriers and fences may be dropped
 
     def __or__(self, other: "Safeguards") -> "Safeguards":
         return Safeguards(*(mine | theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
-NONE_NEEDED = Safeguards(False, False, False, frozenset())
+NONE_NEEDED = Safeguards(False, False, False, frozenset(), False, False)

@@ -6,9 +6,10 @@ from orch.plans.checker.limits import OverBudgetError
 from orch.plans.checker.safeguards import Safeguards
 from orch.plans.checker.verdict import Checked, examine
 from orch.plans.collectives import chosen_reduction
-from orch.plans.ir import Block, Counter, Plan, Post, Site, Take
+from orch.plans.ir import Block, Counter, Plan, Post, Site, Take, Transfer, with_transfers
 from orch.plans.lowering.phases import assign_phases
 from orch.plans.lowering.program import Exchange, Phase, Program, Topology
+from orch.plans.lowering.rank_order import RankOrder
 from orch.plans.lowering.reduction import with_reduction
 from orch.plans.lowering.staging import Staging
 from orch.plans.ranges import require_in_range
@@ -22,7 +23,7 @@ def lower(
     require_in_range(plan)
     reduction = chosen_reduction(plan, op)
     if len(set(topology.island_of_agent)) > 1:
-        return with_reduction(_across_islands(plan, topology, checked or examine(plan)), reduction)
+        return with_reduction(_across_islands(plan, topology, checked or examine(plan), sizes_vary), reduction)
     return with_reduction(_on_one_island(plan, topology, checked, sizes_vary), reduction)
 
 
@@ -31,10 +32,12 @@ def _on_one_island(plan: Plan, topology: Topology, checked: Checked | None, size
     barrier = island_barrier(topology)
     before = barrier if safeguards.entry_barrier or (sizes_vary and safeguards.resize_barrier) else ()
     after = barrier if safeguards.exit_barrier else ()
-    return Program(plan, topology, (*before, Phase(plan.blocks), *after), safeguards.fenced_ops, plan.reduction)
+    ordered = RankOrder(plan)
+    phase = Phase(tuple(Block(block.rank, with_transfers(block.ops, ordered)) for block in plan.blocks))
+    return Program(plan, topology, (*before, phase, *after), safeguards, plan.reduction, sizes_vary)
 
 
-def _across_islands(plan: Plan, topology: Topology, checked: Checked) -> Program:
+def _across_islands(plan: Plan, topology: Topology, checked: Checked, sizes_vary: bool) -> Program:
     refusal = f"{plan.origin} cannot span islands"
     if checked.report.verdict != "ok":
         raise UnsupportedError(
@@ -46,7 +49,9 @@ def _across_islands(plan: Plan, topology: Topology, checked: Checked) -> Program
         phased = assign_phases(plan, checked, island_of_rank)
     except OverBudgetError as error:
         raise UnsupportedError(f"{refusal}: {error}. Use a smaller plan, or run it on one node.") from None
-    staging = Staging(phased, island_of_rank)
+    ordered = RankOrder(plan)
+    ops = [[(phase, ordered(op) if isinstance(op, Transfer) else op) for phase, op in block] for block in phased.ops]
+    staging = Staging(phased._replace(ops=ops), island_of_rank)
     # Orders that the plan built through another island are gone, so an island meets at every turn.
     barrier = island_barrier(topology)
     stages: list[Phase | Exchange] = [*barrier]
@@ -54,7 +59,8 @@ def _across_islands(plan: Plan, topology: Topology, checked: Checked) -> Program
         phase = staging.phase(number)
         for part in ([phase] if phase.blocks else [], staging.crossing(number)):
             stages += [*part, *barrier] if part else []
-    return Program(plan, topology, tuple(stages), phased.fenced_ops, plan.reduction)
+    safeguards = Safeguards(fenced_ops=phased.fenced_ops, moves_padding=checked.safeguards.moves_padding)
+    return Program(plan, topology, tuple(stages), safeguards, plan.reduction, sizes_vary)
 
 
 def island_barrier(topology: Topology) -> tuple[Phase, ...]:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from orch.plans.checker.safeguards import Safeguards
+from orch.plans.checker.spares import Spares, find_spares
+from orch.plans.collectives import storage
 from orch.plans.ir import USER_BUFFERS, Block, Buffer, Operand, Plan, SimpleOp, Transfer, simple_ops
 
 
@@ -52,8 +55,13 @@ class Program(Struct, frozen=True, dict=True):
     plan: Plan
     topology: Topology
     stages: tuple[Phase | Exchange, ...]
-    fenced_ops: frozenset[str]
+    safeguards: Safeguards
     reduction: str  # as chosen at the call
+    sizes_vary: bool  # between the launches of one executor
+
+    @property
+    def phases(self) -> list[Phase]:
+        return [stage for stage in self.stages if isinstance(stage, Phase)]
 
     @property
     def exchanges(self) -> list[Exchange]:
@@ -64,18 +72,22 @@ class Program(Struct, frozen=True, dict=True):
         return sum(message.chunks for exchange in self.exchanges for message in exchange.messages)
 
     @cached_property
-    def reaches_peer_user_buffers(self) -> bool:
+    def spares(self) -> Spares:
+        """Only kernels need them, so they are not worked out while lowering."""
+        return find_spares(self.plan, self.safeguards)
+
+    @cached_property
+    def reached_by_peers(self) -> frozenset[Buffer]:
+        """The user buffers whose memory another rank uses."""
         moves = ((op.site.rank, move) for op in self.ops() if isinstance(op, Transfer) for move in op.moves)
-        return any(to.rank != rank and to.buffer in USER_BUFFERS for rank, move in moves for to in move.operands)
+        far = {to for rank, move in moves for to in move.operands if to.rank != rank and to.buffer in USER_BUFFERS}
+        return frozenset(storage(self.plan, operand).buffer for operand in far)
 
     def blocks_on(self, agent: int, phase: Phase) -> list[Block]:
         return [block for block in phase.blocks if self.topology.agent_of_rank[block.rank] == agent]
 
     def ops(self) -> Iterator[SimpleOp]:
-        for stage in self.stages:
-            if isinstance(stage, Phase):
-                for block in stage.blocks:
-                    yield from simple_ops(block.ops)
+        return (op for phase in self.phases for block in phase.blocks for op in simple_ops(block.ops))
 
     @cached_property
     def extents(self) -> Tally[tuple[int, Buffer]]:

@@ -1,25 +1,26 @@
 """Gives a lowered plan the reduction that was chosen at the call."""
 
 from collections import Counter as Tally
-from typing import TypeVar
+from functools import partial
 
 from msgspec.structs import replace
 
 from orch.plans.collectives import receivers_of
-from orch.plans.ir import Block, Buffer, Move, Op, Operand, Pipeline, Plan, Share, Site, Transfer
+from orch.plans.ir import Block, Buffer, Move, Operand, Plan, Share, Site, Transfer, with_transfers
 from orch.plans.lowering.program import Phase, Program
 
-AVERAGE = "average"  # the op that divides by the number of ranks
-AnyOp = TypeVar("AnyOp", bound=Op)
+AVERAGE = "average"  # the op that only divides
 
 
 def with_reduction(program: Program, reduction: str) -> Program:
     if reduction == program.reduction:
         return program
-    if reduction == "avg":
-        return replace(program, stages=(*program.stages, _averaging(program.plan)), reduction=reduction)
+    plan = program.plan
+    if reduction == "avg" and any(1 < len(move.sources) != plan.ranks for op in plan.transfers for move in op.moves):
+        return replace(program, stages=(*program.stages, _averaging(plan)), reduction=reduction)
+    reducing = partial(replace, reduction=reduction)
     stages = tuple(
-        Phase(tuple(Block(block.rank, _reducing(block.ops, reduction)) for block in stage.blocks))
+        Phase(tuple(Block(block.rank, with_transfers(block.ops, reducing)) for block in stage.blocks))
         if isinstance(stage, Phase)
         else stage
         for stage in program.stages
@@ -27,17 +28,14 @@ def with_reduction(program: Program, reduction: str) -> Program:
     return replace(program, stages=stages, reduction=reduction)
 
 
-def _reducing(ops: tuple[AnyOp, ...], reduction: str) -> tuple[AnyOp, ...]:
-    def changed(op: AnyOp) -> AnyOp:
-        if isinstance(op, Pipeline):
-            return replace(op, ops=_reducing(op.ops, reduction))
-        return replace(op, reduction=reduction) if isinstance(op, Transfer) else op
-
-    return tuple(map(changed, ops))
+def arithmetic_of(op: Transfer, move: Move, ranks: int) -> tuple[str, int]:
+    """How a move combines its sources, and what it then divides by. A move that sums every rank also averages."""
+    averages = op.name == AVERAGE or (op.reduction == "avg" and len(move.sources) > 1)
+    return "sum" if op.reduction == "avg" else op.reduction, ranks if averages else 1
 
 
 def _averaging(plan: Plan) -> Phase:
-    """A phase of its own, since only the end of a launch shows that no peer still reads or writes an output."""
+    """For a plan with partial sums. Only the end of a launch shows that no peer still uses an output."""
     widths = Tally(block.rank for block in plan.blocks)
     blocks = []
     for rank in receivers_of(plan):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from orch.plans.ir import Barrier, Block, Pipeline, Post, SimpleOp, Take, Transfer, simple_ops
 from orch.plans.layout import rounds
-from orch.plans.lowering.program import Phase, Program
+from orch.plans.lowering.program import Program
 
 MOST_STAMPS = 1 << 20  # for one launch on one agent
 
@@ -15,9 +15,7 @@ def is_stamped(op: SimpleOp) -> bool:
 
 
 def agent_blocks(program: Program, agent: int) -> Iterator[Block]:
-    for stage in program.stages:
-        if isinstance(stage, Phase):
-            yield from program.blocks_on(agent, stage)
+    return (block for phase in program.phases for block in program.blocks_on(agent, phase))
 
 
 def executed_ops(block: Block, chunk_bytes: int, *, only_stamped: bool = False) -> int:

@@ -1,5 +1,6 @@
 """Element types and reductions, in NumPy's terms."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,16 @@ from numpy.typing import NDArray
 from orch.dtypes import DataType
 
 REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+
+
+def reduced(sources: Sequence[NDArray[Any]], reduction: str, divisor: int) -> NDArray[Any]:
+    """In order. 16-bit numbers are combined in float32, and rounded once."""
+    first, *others = sources
+    wide = np.float32 if others and first.itemsize == 2 else first.dtype
+    total = first.astype(wide)
+    for source in others:
+        REDUCTIONS[reduction](total, source.astype(wide, copy=False), out=total)
+    return (divided(total, divisor) if divisor > 1 else total).astype(first.dtype, copy=False)
 
 
 def divided(values: NDArray[Any], divisor: int) -> NDArray[Any]:

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter as Tally
-from functools import reduce
 from random import Random
 from typing import Any
 
@@ -15,11 +14,11 @@ from orch.plans.collectives import held_buffers, storage
 from orch.plans.ir import USER_BUFFERS, Barrier, Block, Buffer, Counter, Move, Operand, Post, SimpleOp, Take, Transfer
 from orch.plans.layout import FLAG_PERIOD, PACKET_DATA_BYTES, Layout, Window, share_span, unrolled, windowed
 from orch.plans.lowering.program import Exchange, Program
-from orch.plans.lowering.reduction import AVERAGE
+from orch.plans.lowering.reduction import arithmetic_of
 from orch.plans.lowering.stamping import is_stamped
 from orch.plans.scheduling import Blocked, Scheduler, Task
 from orch.plans.wait_messages import describe_waits
-from orch.runtime.cpu.arithmetic import REDUCTIONS, divided, numpy_type
+from orch.runtime.cpu.arithmetic import numpy_type, reduced
 from orch.runtime.transport import Transport
 
 _SCRATCH = (Buffer.SCRATCH, Buffer.PACKETS)
@@ -172,10 +171,8 @@ class CpuExecutor:
         return packets._replace(chunk=packets.chunk + offset // self._layout.chunk_bytes)
 
     def _move(self, op: Transfer, move: Move, span: Span) -> None:
-        first, *others = (self._view(source, span) for source in move.sources)
-        total = reduce(REDUCTIONS[op.reduction], others, first.copy())
-        if op.name == AVERAGE:
-            total = divided(total, self._plan.ranks)
+        sources = [self._view(source, span) for source in move.sources]
+        total = reduced(sources, *arithmetic_of(op, move, self._plan.ranks))
         for destination in move.destinations:
             self._view(destination, span)[:] = total
             if destination.buffer is Buffer.PACKETS:

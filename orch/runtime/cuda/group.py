@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import Counter as Tally
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -67,6 +68,10 @@ class CudaGroup:
     def sharing_device_with(self, agent: int) -> list[int]:
         """The agents whose kernels run at the same time as `agent`'s, on its GPU. Processes take turns."""
         return [peer for peer, member in enumerate(self.members) if member == self.members[agent]]
+
+    @property
+    def most_on_one_gpu(self) -> int:
+        return max(Tally((member.host, member.pci_bus_id) for member in self.members).values())
 
     def nccl(self) -> Nccl:
         """The first call is collective."""

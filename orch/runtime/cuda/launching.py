@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from orch.errors import ResourceError
 from orch.kernels.compiler import compile_cubin
+from orch.runtime.cuda.nccl import Enqueue
 
 _COOPERATIVE = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
 _EARLY_START = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -74,3 +75,15 @@ class KernelLaunch:
         (status,) = self._call()
         if status:
             driver.check_status(status)
+
+
+def device_copy(destination: int, source: int, length: int) -> Enqueue:
+    return functools.partial(runtime.memcpyAsync, destination, source, length, runtime.memcpyDeviceToDevice)
+
+
+def in_turn(steps: list[Enqueue]) -> Enqueue:
+    def enqueue(stream: int) -> None:
+        for step in steps:
+            step(stream)
+
+    return steps[0] if len(steps) == 1 else enqueue

@@ -87,11 +87,14 @@ class IslandMemory(Generic[Key]):
                     self._mapped.append(address)
                 self.addresses[key] = address
 
-    def free(self) -> None:
+    def unmap(self) -> None:
         """Every mapping is closed before its owner frees it."""
         cupy.cuda.Device().synchronize()
         for address in self._mapped:
             runtime.ipcCloseMemHandle(address)
         barrier(self._transport)
+
+    def free(self) -> None:
+        self.unmap()
         for address in self._own.values():
             runtime.free(address)
