@@ -30,6 +30,10 @@ def worker(rank: int, unique_id: bytes) -> None:
         comm.allreduce(tensor)  # a built-in plan, in place
         torch.testing.assert_close(tensor, expected)
 
+        send, recv = comm.empty((2, ELEMENTS), torch.float32)  # peers can reach these, so nothing is copied
+        comm.allreduce(send.copy_(tensor_of(rank)), recv)
+        torch.testing.assert_close(recv, expected)
+
         plan = orch.new_plan("allreduce", RANKS, "twoshot")  # or orch.load("plan.json")
         result = comm.execute(plan, tensor_of(rank), torch.empty_like(tensor), stream=torch.cuda.current_stream())
         torch.testing.assert_close(result, expected)

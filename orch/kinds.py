@@ -17,6 +17,7 @@ class RunKind(NamedTuple):
 
 KINDS = {
     "plan": RunKind("orch.orchestrator.work.plan_run:PlanRun", "Plan file", is_one_plan=True),
+    "collective": RunKind("orch.orchestrator.work.collective_run:CollectiveRun"),
     "search": RunKind(
         "orch.orchestrator.work.search:Search",
         no_rerun="was a search. Run its 'orch tune' command again, which resumes it.",

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 IMPORTED_NPKIT = "npkit"  # the back end of a run that came from an NPKit dump
 IMPORTED_NCCL_TESTS = "nccl-tests"
-METHODS = {
-    "cuda": "median of the slowest rank, by CUDA events around graph replays",
-    "cpu": "median of the slowest rank, by the host's clock",
-}
+_CLOCKS = {"cuda": "CUDA events around graph replays", "cpu": "the host's clock"}
+
+
+def method_of(backend: str, apart: bool) -> str:
+    return f"median of the slowest rank, by {_CLOCKS[backend]}{', each launch apart' * apart}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -55,6 +55,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     iters: Annotated[int | None, _shared("Timed launches a size. Default: by its time.", "N", within=(1, 10**6))] = None
     warmup: Annotated[int | None, _shared("Launches before the timing.", "N", within=(0, 10**6))] = None
+    apart: Annotated[
+        bool, _shared("Time each launch after another kernel, as an application calls it.", compared=False)
+    ] = False
     backend: Annotated[str, _shared("auto, cuda or cpu.", "NAME", choices=("auto", "cuda", "cpu"), compared=False)] = (
         "auto"
     )

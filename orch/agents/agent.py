@@ -81,7 +81,7 @@ class Agent:
             events.span(events.SIZE_DOMAIN, f"size {format_size(size)}", size_bytes=size),
             self.backend.bench(program, layout, settings.dtype, settings.geometry, deadline_s) as bench,
         ):
-            measurement = measure(bench, settings.iters, settings.warmup, self._transport)
+            measurement = measure(bench, settings, self._transport)
             measurement = measurement._replace(crossing_bytes=program.crossing_chunks * bench.chunk_bytes)
             if settings.trace and not measurement.wrong:
                 stamps = typical(self.backend.record_stamps(bench), self._transport)
@@ -91,6 +91,6 @@ class Agent:
                 measurement = measurement._replace(trace=trace)
             if self._with_nccl and not measurement.wrong and not isinstance(self.backend, CpuBackend):
                 with self.backend.nccl_bench(bench) as baseline:
-                    nccl = measure(baseline, settings.iters, settings.warmup, self._transport)
+                    nccl = measure(baseline, settings, self._transport)
                 measurement = measurement._replace(nccl=nccl)
         return measurement

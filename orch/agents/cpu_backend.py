@@ -132,7 +132,8 @@ class CpuBench:
         """The executor refuses any access outside a buffer, so there is nothing to guard."""
         return []
 
-    def time(self, launches: int, samples: int) -> list[float]:
+    def time(self, launches: int, samples: int, apart: bool) -> list[float]:
+        """No launch overlaps another here, so `apart` changes nothing."""
         times = []
         for _ in range(samples):
             started = time.perf_counter()

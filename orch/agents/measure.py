@@ -10,6 +10,7 @@ from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
 from orch.plans.layout import Layout, ceil_div
 from orch.runtime.transport import Transport, all_gather
+from orch.settings import Settings
 from orch.tracing import events
 
 CHECKED_LAUNCHES = 3  # both halves of double scratch, then a half that holds stale packets
@@ -47,8 +48,8 @@ class Bench(Protocol):
     def overrun_ranks(self) -> list[int]:
         """The ranks with a changed byte just outside their buffers."""
 
-    def time(self, launches: int, samples: int) -> list[float]:
-        """Microseconds for one launch, from each of `samples` batches."""
+    def time(self, launches: int, samples: int, apart: bool) -> list[float]:
+        """Microseconds for one launch, from each of `samples` batches. `apart` puts other work between launches."""
 
 
 class Measurement(NamedTuple):
@@ -70,16 +71,16 @@ class Measurement(NamedTuple):
         return statistics.median(self.slowest_us)
 
 
-def measure(bench: Bench, iters: int | None, warmup: int | None, transport: Transport) -> Measurement:
+def measure(bench: Bench, settings: Settings, transport: Transport) -> Measurement:
     def timed(name: str, launches: int, samples: int) -> list[float]:
         with events.span("launch", name, size_bytes=bench.layout.size):
-            return bench.time(launches, samples)
+            return bench.time(launches, samples, settings.apart)
 
     verdicts = _verdicts(bench, transport)
     for _ in range(CHECKED_LAUNCHES):
         if fault := next(verdicts):
             return fault
-    warmup = bench.default_warmup if warmup is None else warmup
+    iters, warmup = settings.iters, bench.default_warmup if settings.warmup is None else settings.warmup
     if warmup:
         batches = ceil_div(warmup, _MOST_LAUNCHES_PER_SAMPLE)
         estimates = timed("warm-up", ceil_div(warmup, batches), batches)

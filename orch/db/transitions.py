@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from orch.db.database import Database
 from orch.db.tables import attempts, journal, runs
 from orch.journal_entry import Entry
-from orch.phrases import METHODS, counted
+from orch.phrases import counted, method_of
 from orch.records import AttemptKey, Seats, State
 
 
@@ -42,7 +42,9 @@ def start_attempt(
 ) -> AttemptKey | None:
     """Takes a queued run, unless it was cancelled or taken first."""
     claim = runs.update().where(runs.c.id == run_id, runs.c.state == "queued")
-    if not connection.execute(claim.values(state="running", backend=backend, method=METHODS[backend])).rowcount:
+    apart = runs.c.settings["apart"].as_boolean()
+    method = sa.case((apart, method_of(backend, apart=True)), else_=method_of(backend, apart=False))
+    if not connection.execute(claim.values(state="running", backend=backend, method=method)).rowcount:
         return None
     key = AttemptKey(run_id, 1 + _count(connection, run_id))
     connection.execute(

@@ -1,6 +1,7 @@
 """Collectives on a caller's own tensors, with one rank in each of the caller's processes."""
 
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -8,13 +9,15 @@ from typing import TYPE_CHECKING, Any, Self
 from orch.errors import ResourceError, UsageError
 from orch.library import dispatching
 from orch.library.buffers import OwnBuffers, own_buffers
-from orch.library.tensors import is_torch, on_device, stream_handle
+from orch.library.tensors import array_form, is_torch, on_device, stream_handle
 from orch.loading.naming import PlanLike, as_plan
 from orch.plans.collectives import COLLECTIVES, Collective, chosen_reduction, collective_of
-from orch.plans.ir import Plan
+from orch.plans.ir import USER_BUFFERS, Plan
 from orch.runtime.installation import installed_versions, require_cupy, version_conflicts
 from orch.runtime.transport import all_gather
 from orch.settings import Geometry, make_geometry
+from orch.tuning.choosing import Policy
+from orch.tuning.untuned import Situation
 
 if TYPE_CHECKING:
     from orch.library.cuda.calls import Launch
@@ -85,6 +88,16 @@ class Communicator:
             finally:
                 self._member.leave()
 
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        """An array that peers can reach, so that calls on it and on its views copy nothing. Collective.
+
+        It is a PyTorch tensor if `dtype` is PyTorch's, and otherwise a CuPy array. Its memory is kept until `close`.
+        """
+        self._require_open()
+        lengths, dtype = array_form(shape, dtype)
+        with self._member.group.device:
+            return self._calls.reachable.empty(lengths, dtype)
+
     def execute(
         self,
         plan: PlanLike,
@@ -139,6 +152,10 @@ class Communicator:
         stream = stream_handle(stream, self._uses_torch, self._member.group.device.id)
         self._call("barrier", COLLECTIVES["allreduce"], dispatching.UNTUNED, self._member.token, None, stream, 0, "max")
 
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UsageError("The Communicator is closed. Create a new one.")
+
     def _dispatch(self, collective: str, send: Any, recv: Any, stream: Any, root: int = 0, op: str = "sum") -> Any:
         return self._call(collective, COLLECTIVES[collective], dispatching.current(), send, recv, stream, root, op)
 
@@ -146,15 +163,14 @@ class Communicator:
         self,
         name: str,
         what: Plan | Collective,
-        how: Geometry | dispatching.Policy,
+        how: Geometry | Policy,
         send: Any,
         recv: Any,
         stream: Any,
         root: int,
         op: str | None,
     ) -> Any:
-        if self._closed:
-            raise UsageError("The Communicator is closed. Create a new one.")
+        self._require_open()
         if send is None and recv is not None:
             source, target = None, on_device(recv, "recv")
         else:
@@ -177,15 +193,24 @@ class Communicator:
                     self._calls.repeat(call, handle)
         return recv
 
+    def _situation(self, collective: Collective, own: OwnBuffers, root: int) -> Situation:
+        group, sides = self._member.group, zip(USER_BUFFERS, (own.send, own.recv), strict=True)
+        held = (buffer for buffer, tensor in sides if self._calls.reachable.holds(tensor))
+        reachable, inplace = collective.sides_of_every_rank.intersection(held), None
+        if own.send and own.recv and len(reachable) == 2:
+            inplace = not own.send.is_apart_from(own.recv)
+        return Situation(collective.name, group.islands, own.size, root, reachable, inplace, group.most_on_one_gpu)
+
     def _choose(
-        self, what: Plan | Collective, how: Geometry | dispatching.Policy, own: OwnBuffers, root: int, op: str | None
+        self, what: Plan | Collective, how: Geometry | Policy, own: OwnBuffers, root: int, op: str | None
     ) -> "Launch":
         from orch.library.cuda.calls import Launch
 
-        if isinstance(how, dispatching.Policy):
-            plan, geometry = how.choose(what.name, self._member.group.islands, own.size, own.dtype.name, root)
-            launch = Launch(plan, geometry, chosen_reduction(plan, op), own.dtype.carrier.name, own.size)
-            return self._calls.fitting(launch)
+        if isinstance(how, Policy):
+            call = self._situation(COLLECTIVES[what.name], own, root)
+            _, plan, geometry = how.choose(call, own.dtype.name)
+            reduction, any_form = chosen_reduction(plan, op), call.inplace is not False
+            return self._calls.fitting(Launch(plan, geometry, reduction, own.dtype.carrier.name, own.size, any_form))
         assert isinstance(what, Plan)
         return Launch(what, how, chosen_reduction(what, op), own.dtype.carrier.name, own.size)
 

@@ -2,7 +2,10 @@
 
 import functools
 import sys
+from numbers import Integral
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from orch.dtypes import DATA_TYPES, DataType
 from orch.errors import PlanError, UsageError
@@ -10,6 +13,8 @@ from orch.plans.checker.coverage import Coverage
 from orch.plans.checker.verdict import examine, refusal
 from orch.plans.collectives import Collective
 from orch.plans.ir import USER_BUFFERS, Plan
+from orch.runtime.cpu.arithmetic import numpy_type
+from orch.settings import as_list
 
 
 class Tensor(NamedTuple):
@@ -18,6 +23,14 @@ class Tensor(NamedTuple):
     dtype: DataType
     device: int
 
+    def is_apart_from(self, other: "Tensor") -> bool:
+        return self.address + self.nbytes <= other.address or other.address + other.nbytes <= self.address
+
+    def is_in_place_with(self, other: "Tensor", rank: int) -> bool:
+        """As in NCCL: they are the same, or the shorter is this rank's part of the longer."""
+        inner, outer = (self, other) if self.nbytes < other.nbytes else (other, self)
+        return inner.address == outer.address + (rank * inner.nbytes if inner.nbytes < outer.nbytes else 0)
+
 
 @functools.cache
 def element_type(dtype: Any) -> DataType:
@@ -25,6 +38,24 @@ def element_type(dtype: Any) -> DataType:
     if getattr(dtype, "hasobject", False) or not dtype.itemsize:
         raise UsageError(f"The data type {name} is not supported. Convert to an array of numbers.")
     return DATA_TYPES.get(name) or DataType(name, dtype.itemsize)
+
+
+def array_form(shape: Any, dtype: Any) -> tuple[tuple[int, ...], Any]:
+    """The lengths, and PyTorch's or NumPy's own form of the type."""
+    lengths = as_list(shape)
+    if not all(isinstance(length, Integral) and int(length) >= 0 for length in lengths):
+        raise UsageError(f"`shape` is {shape!r:.80}. Give a whole number from 0 up, or a tuple of them.")
+    if not is_torch_type(dtype):
+        try:
+            dtype = numpy_type(DATA_TYPES["bfloat16"]) if str(dtype) == "bfloat16" else np.dtype(dtype)
+        except TypeError:
+            raise UsageError(f"`dtype` is {dtype!r:.80}. Give a type of NumPy, CuPy or PyTorch.") from None
+    element_type(dtype)
+    return tuple(map(int, lengths)), dtype
+
+
+def is_torch_type(dtype: Any) -> bool:
+    return hasattr(dtype, "is_floating_point")
 
 
 def is_torch(array: Any) -> bool:

@@ -9,10 +9,10 @@ from orch.db.history import RunLike, find_run, find_run_id
 from orch.db.location import Location
 from orch.errors import UsageError
 from orch.loading.choices import PlanChoices
-from orch.loading.naming import PlanLike, plan_for
+from orch.loading.naming import PlanLike
 from orch.orchestrator.following import deadline_after, follow
 from orch.orchestrator.submitter import Submitter, Watcher
-from orch.orchestrator.work.plan_run import PlanRun
+from orch.orchestrator.work.collective_run import run_of
 from orch.orchestrator.work.search import make_searches, make_space, require_use_of_params, resolve_target
 from orch.records import Run
 from orch.settings import as_list, check_tags, make_settings
@@ -24,6 +24,7 @@ def submit(
     *,
     gpus: int | None = None,
     root: int | None = None,
+    inplace: bool | None = None,
     params: Mapping[str, Any] | None = None,
     sizes: Iterable[int | str] | int | str | None = None,
     tags: Iterable[str] | str = (),
@@ -39,9 +40,9 @@ def submit(
     """
     settings, tags = make_settings(sizes, **options), as_list(tags)
     check_tags(tags)
-    plan = plan_for(plan, PlanChoices(gpus, settings.nodes, root, params or {}, db))
+    work = run_of(plan, PlanChoices(gpus, settings.nodes, root, params or {}, db, inplace), settings)
     with Submitter(db, address, detach, Watcher()) as submitter:
-        return submitter.collect(submitter.submit(PlanRun(plan, settings), tags))
+        return submitter.collect(submitter.submit(work, tags))
 
 
 def wait(run: RunLike, *, timeout: float | None = None, db: Location = None) -> Run:
@@ -63,6 +64,7 @@ def tune(
     *,
     gpus: int | None = None,
     root: int | None = None,
+    inplace: bool | None = None,
     params: Mapping[str, Any] | None = None,
     sizes: Iterable[int | str] | int | str | None = None,
     threads: Iterable[int] | int = (),
@@ -83,7 +85,7 @@ def tune(
     """
     named: list[PlanLike] = [target] if isinstance(target, Mapping) else as_list(target)
     settings, values = make_settings(sizes, **options), {key: as_list(each) for key, each in (params or {}).items()}
-    choices = PlanChoices(gpus, settings.nodes, root, values, db)
+    choices = PlanChoices(gpus, settings.nodes, root, values, db, inplace)
     require_use_of_params(named, choices)
     targets = [resolved for each in named for resolved in resolve_target(each, choices)]
     searches = make_searches(targets, choices, settings, make_space(threads, split, packet, pattern), budget, fresh)

@@ -1,13 +1,14 @@
 """What a tuning search tries, under stable names such as ring/t256/s4/ll16."""
 
 import difflib
+import re
 from collections import Counter as Tally
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from orch.errors import UsageError
-from orch.plans.algorithms import algorithms_for, new_plan
+from orch.plans.algorithms import algorithms_for, new_plan, usually_in_place
 from orch.plans.ir import Plan
 from orch.plans.layout import PACKET_DATA_BYTES, UNIT, round_up
 from orch.settings import Geometry
@@ -31,13 +32,24 @@ class Candidate(NamedTuple):
     plan: Plan
     geometry: Geometry
 
+    @property
+    def label(self) -> str:
+        return re.sub(r"(/t\d+/s\d+)?/ll\d+$", "", self.name)
 
-def built_ins(collective: str, ranks: int, nodes: int, root: int) -> dict[str, Plan]:
-    names = [
-        name for name in algorithms_for(collective) if name != "hierarchical" or (nodes > 1 and ranks % nodes == 0)
-    ]
+
+def label_of(collective: str, algo: str, inplace: bool) -> str:
+    return algo if inplace == usually_in_place(collective, algo) else f"{algo}/{'in' if inplace else 'out'}"
+
+
+def built_ins(collective: str, ranks: int, nodes: int, root: int, inplace: bool | None) -> dict[str, Plan]:
+    """All in one form, so that they do the same job."""
+    inplace = usually_in_place(collective) if inplace is None else inplace
     return {
-        name: new_plan(collective, ranks, name, nodes if name == "hierarchical" else None, root=root) for name in names
+        label_of(collective, name, inplace): new_plan(
+            collective, ranks, name, nodes if name == "hierarchical" else None, root=root, inplace=inplace
+        )
+        for name in algorithms_for(collective)
+        if name != "hierarchical" or (nodes > 1 and ranks % nodes == 0)
     }
 
 

@@ -54,6 +54,45 @@ def rooted_collectives_change_only_what_they_define(comm, cupy):
             np.testing.assert_array_equal(recv.get(), expected if has_result else 99)
 
 
+def nodes_enqueued(cupy, call):
+    """Runs it once, from a graph."""
+    from cuda.bindings import driver
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cupy.cuda.Device().synchronize()
+        stream.begin_capture()
+        call()
+        graph = stream.end_capture()
+        graph.launch()
+        stream.synchronize()
+    return driver.cuGraphGetNodes(driver.CUgraph(graph.graph))[-1]
+
+
+def reachable_memory_needs_no_copies(comm, cupy, islands):
+    pool = comm.empty((2, 400_000), "float32")
+    for name, elements, inplace in product(COLLECTIVES, (1001, 150_000), (False, True)):
+        collective, inputs = COLLECTIVES[name], inputs_for(name, elements)
+        expected = expected_outputs(name, inputs)[comm.rank]
+        longest = pool[0, 4 * comm.rank :][: max(len(inputs[0]), len(expected))]
+        send, recv = (
+            whole[:length] if length == len(longest) else whole[comm.rank * length :][:length]
+            for whole, length in ((longest, len(inputs[0])), (longest if inplace else pool[1], len(expected)))
+        )
+        send.set(inputs[comm.rank])
+        options = {"op": "avg"} if name == "allreduce" else {}
+        nodes = nodes_enqueued(cupy, partial(getattr(comm, name), send, recv, **options))
+        assert nodes == 1 or islands > 1, (name, elements, inplace)
+        if comm.rank in collective.receivers(2, 0):
+            np.testing.assert_array_equal(recv.get(), expected / 2 if options else expected)
+    small = cupy.ones(1000, "float32")
+    for recv in (None, small.copy()):
+        assert nodes_enqueued(cupy, partial(comm.allreduce, small, recv)) == 1 or islands > 1
+    for send, recv in ((pool[0], cupy.empty(400_000, "float32")), (cupy.empty(400_000, "float32"), pool[1])):
+        send.fill(comm.rank + 1)
+        assert (comm.allreduce(send, recv) == 3).all()
+    return pool
+
+
 def other_reductions_and_types(comm, cupy):
     inputs = inputs_for("allreduce", 1001)
     for op in ("avg", "max", "sum"):
@@ -111,6 +150,8 @@ def wrong_arguments(comm, cupy):
         (lambda: comm.allreduce(np.ones(8, np.float32)), "is a ndarray"),
         (lambda: comm.allreduce(cupy.ones(8)), "float64 is not supported"),
         (lambda: comm.allreduce(good, op="prod"), "Use one of sum, avg"),
+        (lambda: comm.empty(-1, "float32"), "`shape` is -1"),
+        (lambda: comm.empty(1, "nothing"), "`dtype` is 'nothing'"),
         (lambda: comm.broadcast(good, root=2), "Give one from 0 to 1"),
         (lambda: comm.allreduce(good[::2]), "not contiguous"),
         (lambda: comm.allreduce(good, cupy.ones(8, cupy.int32)), "Give both the same type"),
@@ -139,12 +180,14 @@ def worker(rank, unique_id, islands, tuning):
         with orch.Communicator(rank, 2, unique_id, timeout=40, node=str(rank % islands)) as comm:
             every_collective_at_any_size(comm, cupy)
             rooted_collectives_change_only_what_they_define(comm, cupy)
+            pool = reachable_memory_needs_no_copies(comm, cupy, islands)
             other_reductions_and_types(comm, cupy)
             a_barrier_holds_the_stream_for_a_late_rank(comm, cupy)
             inside_a_graph(comm, cupy)
             a_repeated_call_neither_sets_up_nor_waits(comm, cupy)
             wrong_arguments(comm, cupy)
             with_a_saved_tuning(comm, cupy, tuning)
+        assert (pool[1] == 3).all()
         with pytest.raises(orch.OrchError, match="closed"):
             comm.allreduce(cupy.ones(8, cupy.float32))
     except pytest.fail.Exception as failure:  # it cannot be pickled

@@ -1,13 +1,21 @@
 import codecs
 import json
+from itertools import product
 
 import pytest
 
 import orch
 from orch.library.dispatching import current
+from orch.plans.checker.coverage import Coverage, serving_aliased_calls
+from orch.plans.checker.verdict import examine
+from orch.plans.collectives import COLLECTIVES
+from orch.plans.ir import USER_BUFFERS
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Topology
 from orch.settings import Geometry
 from orch.tuning.candidates import Space, candidates
 from orch.tuning.results import load_tuning, winners_by_margin
+from orch.tuning.untuned import Situation
 from tests.support.samples import FAMILIES, FIXTURES
 
 PLANS = {algo: orch.new_plan("allreduce", 4, algo) for algo in ("ring", "direct", "twoshot")}
@@ -36,7 +44,7 @@ def tuning_file(tmp_path):
 
 
 def choice(size, islands=(0,) * 4, collective="allreduce"):
-    plan, geometry = current().choose(collective, islands, size, "bfloat16")
+    _, plan, geometry = current().choose(Situation(collective, islands, size), "bfloat16")
     return plan.name.split("_")[1], geometry.threads, geometry.split
 
 
@@ -45,11 +53,11 @@ def test_the_tuned_winner_of_the_nearest_size_is_chosen(tuning_file):
     with orch.dispatch(tuning=tuning_file):
         assert [choice(size) for size in (2, 65536, 65538)] == [("twoshot", 256, 1)] * 2 + [("direct", 256, 4)]
         assert choice(1 << 30) == ("direct", 1024, 4)
-        assert choice(4096, collective="allgather") == ("packet", 1024, 1)
+        assert choice(4096, collective="allgather") == ("packet", 256, 1)
         with orch.dispatch(pattern="ring*"):
             assert choice(4096) == ("ring", 256, 2)
         assert choice(4096) == ("twoshot", 256, 1)
-    assert choice(4096) == ("twoshot", 1024, 1)
+    assert choice(4096) == ("oneshot", 256, 1)
 
 
 def test_without_tuning_a_built_in_suits_the_size_and_the_islands():
@@ -61,6 +69,37 @@ def test_without_tuning_a_built_in_suits_the_size_and_the_islands():
         assert choice(4096) == ("ring", 256, 2)
     with orch.dispatch(pattern="tree*"), pytest.raises(orch.OrchError, match="matches no candidate"):
         choice(4096)
+
+
+BOTH = frozenset(USER_BUFFERS)
+
+
+def test_an_untuned_allreduce_follows_size_ranks_and_what_peers_can_reach():
+    def names(ranks, reachable, inplace, sizes=(8 << 10, 64 << 10, 256 << 10, 4 << 20)):
+        calls = (Situation("allreduce", (0,) * ranks, size, 0, reachable, inplace) for size in sizes)
+        return [current().choose(call, "float16").label for call in calls]
+
+    assert names(2, BOTH, False) == ["oneshot/out", "oneshot/out", "pull", "pull"]
+    assert names(8, BOTH, False) == ["oneshot/out", "pull", "pull", "direct/out"]
+    assert names(8, BOTH, True) == ["oneshot", "twoshot", "direct", "direct"]
+    assert names(8, frozenset(), None) == ["oneshot/out", "twoshot/out", "twoshot/out", "direct"]
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_no_untuned_choice_needs_a_copy_of_reachable_memory(collective):
+    sides = COLLECTIVES[collective].sides_of_every_rank
+    for size, inplace in product((3000, 3 << 20), (False, True) if sides == BOTH else [None]):
+        plan = current().choose(Situation(collective, (0,) * 3, size, 0, sides, inplace), "float16").plan
+        coverage = Coverage(plan, examine(plan))
+        assert lower(plan, Topology.together(3), coverage.checked).reached_by_peers <= sides
+        assert plan.inplace == inplace or (not plan.inplace and serving_aliased_calls(coverage))
+
+
+def test_a_tuned_built_in_takes_the_form_of_the_call(tuning_file):
+    with orch.dispatch(tuning=tuning_file):
+        calls = (Situation("allreduce", (0,) * 4, 1 << 20, 0, BOTH, inplace) for inplace in (True, False))
+        chosen = [current().choose(call, "float16") for call in calls]
+    assert [(each.plan.inplace, each.geometry.threads) for each in chosen] == [(True, 256), (False, 256)]
 
 
 def test_a_file_that_is_no_tuning_is_refused(saved):
@@ -106,6 +145,6 @@ def test_a_tuning_serves_only_its_own_root_and_only_plans_that_sum():
         return orch.Tuning(plan.collective, plan.ranks, "GPUs", timed, lambda _: plan.source)
 
     with orch.dispatch(tuning=[tuned(orch.new_plan("reduce", 4, root=2)), tuned(FAMILIES["min"])]):
-        chosen = [current().choose("reduce", (0,) * 4, 4096, "float16", root) for root in (2, 3)]
-        assert [(plan.root, geometry.split) for plan, geometry in chosen] == [(2, 8), (3, 1)]
-        assert current().choose("allreduce", (0, 0), 4096, "float16")[0].reduction == "sum"
+        chosen = [current().choose(Situation("reduce", (0,) * 4, 4096, root), "float16") for root in (2, 3)]
+        assert [(plan.root, geometry.split) for _, plan, geometry in chosen] == [(2, 8), (3, 1)]
+        assert current().choose(Situation("allreduce", (0, 0), 4096), "float16").plan.reduction == "sum"

@@ -84,7 +84,7 @@ class CudaBackend:
     ) -> Iterator[CudaBench]:
         def prepare() -> CompiledProgram:
             compiled = self._compile(program, dtype, geometry)
-            compiled.kernel(compiled.is_padded(layout))
+            compiled.kernel(compiled.fit(layout))
             buffers = buffer_lengths(program.plan, layout, compiled.ranks)
             require_free(sum(buffers.values()) + compiled.workspace_bytes(layout))
             return compiled

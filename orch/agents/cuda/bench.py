@@ -1,5 +1,6 @@
 """Guarded buffers on a GPU, with test data and CUDA graph timing for whatever runs on them."""
 
+import statistics
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -17,7 +18,7 @@ from orch.plans.layout import Layout, ceil_div
 from orch.runtime.cpu.arithmetic import numpy_type
 from orch.runtime.cuda.executor import CudaExecutor
 from orch.runtime.cuda.group import CudaGroup
-from orch.runtime.cuda.launching import load_module
+from orch.runtime.cuda.launching import in_turn, load_module
 from orch.runtime.cuda.memory import download
 from orch.runtime.cuda.nccl import Enqueue
 from orch.runtime.transport import barrier
@@ -26,6 +27,8 @@ GUARD_BYTES = 256
 _GUARD = 0xA5
 _THREADS = 256
 _MOST_BLOCKS = 2048
+_UNRELATED_LAUNCHES, _UNRELATED_SAMPLES = 200, 9  # long enough that the GPU sets the pace, and not the host
+_LEAST_MICROSECONDS = 0.001  # noise can make a difference of two times negative
 
 
 def buffer_lengths(plan: Plan, layout: Layout, ranks: list[int]) -> dict[tuple[int, Buffer], int]:
@@ -46,7 +49,7 @@ class CudaBench:
         self._ranks, self._group, self._stream = ranks, group, group.stream
         self._part_elements = layout.part_bytes // pattern.dtype.size
         module = load_module(render_pattern(pattern.dtype, pattern.reduction, pattern.divisor), group.device.id)
-        self._fill, self._compare = module.get_function("fill"), module.get_function("compare")
+        self._fill, self._compare, self._unrelated = map(module.get_function, ("fill", "compare", "unrelated"))
         lengths = buffer_lengths(plan, layout, ranks)
         self._memory = group.allocate(lengths)
         self.pointers = {key: address + GUARD_BYTES for key, address in self._memory.addresses.items()}
@@ -57,7 +60,7 @@ class CudaBench:
         ]
         for _, address in self._guards:
             runtime.memsetAsync(address, _GUARD, GUARD_BYTES, self._stream.ptr)
-        self._verdicts = runtime.malloc(16 * len(ranks))
+        self._verdicts, self._unrelated_data = runtime.malloc(16 * len(ranks)), runtime.malloc(4 * _THREADS)
         self._clear_verdicts()
         self._stream.synchronize()
 
@@ -127,10 +130,20 @@ class CudaBench:
             if (download(address, GUARD_BYTES, np.uint8, self._stream) != _GUARD).any()
         ]
 
-    def time(self, launches: int, samples: int) -> list[float]:
+    def time(self, launches: int, samples: int, apart: bool) -> list[float]:
+        if not apart:
+            return self._replay(self.enqueue, launches, samples)
+        alone = statistics.median(self._replay(self._enqueue_unrelated, _UNRELATED_LAUNCHES, _UNRELATED_SAMPLES))
+        both = self._replay(in_turn([self._enqueue_unrelated, self.enqueue]), launches, samples)
+        return [max(time_us - alone, _LEAST_MICROSECONDS) for time_us in both]
+
+    def _enqueue_unrelated(self, _: int) -> None:
+        self._run(self._unrelated, _THREADS, (np.uint64(self._unrelated_data),))
+
+    def _replay(self, enqueue: Enqueue, launches: int, samples: int) -> list[float]:
         self._stream.begin_capture()
         for _ in range(launches):
-            self.enqueue(self._stream.ptr)
+            enqueue(self._stream.ptr)
         graph = self._stream.end_capture()
         graph.upload(self._stream)
         events = [cupy.cuda.Event() for _ in range(samples + 1)]
@@ -154,3 +167,4 @@ class CudaBench:
     def free(self) -> None:
         self._memory.free()
         runtime.free(self._verdicts)
+        runtime.free(self._unrelated_data)

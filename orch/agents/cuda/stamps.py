@@ -11,8 +11,8 @@ from orch.agents.stamp_reading import TRACED_LAUNCHES, Stamps
 from orch.kernels.render import CLOCK_SOURCE
 from orch.plans.lowering.stamping import stamps_per_block
 from orch.runtime.cuda.compiled import CompiledProgram
-from orch.runtime.cuda.executor import Recording, in_turn
-from orch.runtime.cuda.launching import load_module
+from orch.runtime.cuda.executor import Recording
+from orch.runtime.cuda.launching import in_turn, load_module
 from orch.runtime.cuda.memory import download
 from orch.runtime.cuda.nccl import Enqueue
 from orch.tracing import events
@@ -49,7 +49,7 @@ class StampBuffers:
         bench.use(launches, bench.executor.raise_if_gave_up, bench.threads)
         with events.span("launch", "trace"):
             # The graph is replayed twice, and the second replay's stamps are those that stay.
-            bench.time(1, 1)
+            bench.time(1, 1, apart=False)
         bench.enqueue = untraced
         offset, error = self._device_to_host()
         with events.span("transfer", "stamps", size_bytes=self._bytes):

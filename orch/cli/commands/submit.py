@@ -29,18 +29,15 @@ def submit(
     Examples:
       orch submit examples/allreduce_direct_n16.json --gpus 16
       orch submit plan.json -b 1K -e 1G --dtype bfloat16 --tag baseline
+      orch submit allreduce --gpus 8 --out-of-place --apart -b 8K -e 4M -f 8
       orch submit reduce:packet --gpus 8 --root 3 --op max
       orch submit a.json b.json --size 1M --address auto --json
       orch submit plan.json --detach --priority 5 --retries 2
     """
     cancel_on_termination()
-    from orch.loading.naming import plan_for
-    from orch.orchestrator.work.plan_run import PlanRun
+    from orch.orchestrator.work.collective_run import run_of
 
-    def read(path: str) -> "Work":
-        return PlanRun(plan_for(path, choices._replace(nodes=settings.nodes)), settings)
-
-    return _run_all(plans, read, tag or [], detach, as_json)
+    return _run_all(plans, partial(run_of, choices=choices, settings=settings), tag or [], detach, as_json)
 
 
 def rerun(run: RunReference, tag: Tags = None, detach: Detach = False, as_json: Json = False) -> int:

@@ -9,22 +9,25 @@ from cupy.cuda import runtime
 from msgspec.structs import replace
 
 from orch.errors import UnsoundSizeError, UsageError
+from orch.library.cuda.placing import given_by_every_rank, usable_directly
+from orch.library.cuda.reachable import ReachableMemory
 from orch.library.tensors import Tensor, vetted
-from orch.plans.checker.coverage import Coverage
+from orch.plans.checker.coverage import Coverage, serving_aliased_calls
 from orch.plans.collectives import collective_of, held_buffers, part_offset
 from orch.plans.ir import USER_BUFFERS, Buffer, Plan
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.runtime.cuda.compiled import CompiledProgram
-from orch.runtime.cuda.executor import CudaExecutor, in_turn
+from orch.runtime.cuda.executor import CudaExecutor
 from orch.runtime.cuda.group import CudaGroup
-from orch.runtime.cuda.launching import explained_cuda_errors, relaxed_capture
+from orch.runtime.cuda.launching import device_copy, explained_cuda_errors, in_turn, relaxed_capture
 from orch.runtime.cuda.memory import IslandMemory, require_free
 from orch.runtime.cuda.nccl import Enqueue
 from orch.runtime.transport import agreed, all_gather
 from orch.settings import Geometry
 
+Pointers = dict[tuple[int, Buffer], int]
 _LEAST_CAPACITY = 1 << 16
 _CALLS_REMEMBERED = 4096
 
@@ -37,6 +40,7 @@ class Launch(NamedTuple):
     reduction: str
     dtype: str
     size: int
+    any_form: bool = False  # whether some ranks may call a plan that is out of place with buffers in place
 
     def __str__(self) -> str:
         reduction = f" ({self.reduction})" if collective_of(self.plan).reduces else ""
@@ -50,15 +54,19 @@ class _Room:
 
     capacity: Layout
     executor: CudaExecutor
-    shared: IslandMemory[tuple[int, Buffer]] | None
-    private: dict[tuple[int, Buffer], int] = field(default_factory=dict)
+    shared: IslandMemory[tuple[int, Buffer]] | None  # stands in for the caller's memory where peers cannot reach that
+    private: Pointers = field(default_factory=dict)
 
 
 class PreparedCalls:
     def __init__(self, group: CudaGroup, deadline_s: float) -> None:
         self._group, self._deadline_s = group, deadline_s
+        self.reachable = ReachableMemory(group)
         self._coverage: dict[str, Coverage] = {}
-        self._programs: dict[object, tuple[CompiledProgram, list[_Room]]] = {}
+        self._for_aliased_calls: dict[str, Coverage | None] = {}
+        self._programs: dict[object, CompiledProgram] = {}
+        self._rooms: dict[tuple[CompiledProgram, tuple[Buffer, ...]], list[_Room]] = {}
+        self._counterparts: dict[object, Pointers] = {}
         self._calls: dict[object, tuple[Enqueue, CudaExecutor]] = {}
 
     def repeat(self, call: object, stream: int) -> bool:
@@ -72,22 +80,34 @@ class PreparedCalls:
     def prepare(
         self, call: object, launch: Launch, sends: Sequence[Tensor | None], recvs: Sequence[Tensor | None]
     ) -> None:
-        """Collective when the plan, type or geometry is new, or the size outgrows all earlier ones.
+        """Collective when the plan, type, geometry or reachable memory is new, or the size outgrows all earlier ones.
 
         A rank that has no part in one side of a rooted collective may give None for it.
         """
         plan, layout = launch.plan, Layout.of(launch.plan, launch.size)
         with explained_cuda_errors(), relaxed_capture():
-            compiled, room = self._room(launch)
-            pointers = dict(room.shared.addresses) if room.shared else {}
+            compiled, may_alias = self._compiled(launch)
+            usable = partial(usable_directly, plan, layout, may_alias=may_alias)
+            reached = compiled.program.reached_by_peers if self._group.transport.size > 1 else frozenset()
+            in_reach = {
+                buffer: tensor.address
+                for buffer in sorted(reached)
+                if (tensor := usable(compiled.ranks[0], buffer, sends[0], recvs[0]))
+                and given_by_every_rank(plan, buffer)
+                and self.reachable.holds(tensor)
+            }
+            room = self._room(launch, compiled, tuple(sorted(reached - in_reach.keys())))
+            pointers = (room.shared.addresses if room.shared else {}) | self._in_peers_memory(launch, in_reach)
             before: list[Enqueue] = []
             after: list[Enqueue] = []
+            writes_recv = Buffer.OUTPUT not in reached or Buffer.OUTPUT in in_reach
             for rank, send, recv in zip(compiled.ranks, sends, recvs, strict=True):
-                for buffer in held_buffers(plan):
-                    if (rank, buffer) not in pointers:
-                        pointers[rank, buffer] = _usable_directly(
-                            plan, layout, rank, buffer, send, recv
-                        ) or self._private(room, rank, buffer)
+                for buffer in (buffer for buffer in held_buffers(plan) if (rank, buffer) not in pointers):
+                    if tensor := usable(rank, buffer, send, recv if writes_recv else None):
+                        pointers[rank, buffer] = tensor.address
+                    else:
+                        is_needed = (send and recv) or _is_used(compiled, rank, buffer)
+                        pointers[rank, buffer] = self._private(room, rank, buffer) if is_needed else 0
                 source, result = (
                     pointers[rank, held] + parts * layout.part_bytes
                     for held, parts in (part_offset(plan, rank, buffer) for buffer in USER_BUFFERS)
@@ -113,41 +133,59 @@ class PreparedCalls:
             self._coverage[launch.plan.digest] = vetted(launch.plan)
         return self._coverage[launch.plan.digest]
 
-    def _require_same_call(self, launch: Launch) -> None:
-        calls = all_gather(self._group.transport, str(launch))
+    def _require_same_call(self, launch: Launch, copied: Sequence[Buffer] = ()) -> None:
+        copying = f", copying its {' and '.join(copied)}" if copied else ""
+        calls = all_gather(self._group.transport, f"{launch}{copying}")
         if odd := [rank for rank, call in enumerate(calls) if call != calls[0]]:
             raise UsageError(
-                f"Every rank must make the same call. Rank 0 runs {calls[0]}, and rank {odd[0]} {calls[odd[0]]}."
+                "Every rank must make the same call, with memory from `empty` for the same arguments. "
+                f"Rank 0 runs {calls[0]}, and rank {odd[0]} {calls[odd[0]]}."
             )
 
-    def _room(self, launch: Launch) -> tuple[CompiledProgram, _Room]:
-        plan, geometry, reduction, dtype, size = launch
-        layout, transport = Layout.of(plan, size), self._group.transport
-        coverage = self._vetted(launch)
-        checked = coverage.admit(size, geometry.split)
+    def _compiled(self, launch: Launch) -> tuple[CompiledProgram, bool]:
+        """With whether it may run on buffers in place."""
+        plan, geometry, reduction, dtype, size, any_form = launch
+        coverage, for_aliased = self._vetted(launch), None
+        if any_form and len(held_buffers(plan)) == 2:
+            if plan.digest not in self._for_aliased_calls:
+                self._for_aliased_calls[plan.digest] = serving_aliased_calls(coverage)
+            for_aliased = self._for_aliased_calls[plan.digest]
+        checked = (for_aliased or coverage).admit(size, geometry.split)
         own_counters = coverage.may_leave_spare_signals(size) and size
         key = plan.digest, dtype, reduction, geometry, checked.safeguards, own_counters
-        compiled, rooms = self._programs.get(key, (None, []))
-        if compiled and rooms[-1].capacity.part_bytes >= layout.part_bytes:
-            return compiled, rooms[-1]
-        self._require_same_call(launch)
-        if not compiled:
-            hosts = range(plan.ranks) if transport.size > 1 else [0] * plan.ranks
+        if key not in self._programs:
+            self._require_same_call(launch)
+            hosts = range(plan.ranks) if self._group.transport.size > 1 else [0] * plan.ranks
             program = lower(plan, Topology(tuple(hosts), self._group.islands), checked, sizes_vary=True, op=reduction)
-            compiled = CompiledProgram(program, dtype, geometry, self._group)
-        parts = collective_of(plan).parts_in_message(plan.ranks)
-        capacity = Layout.of(plan, parts * max(_LEAST_CAPACITY, 1 << (layout.part_bytes - 1).bit_length()))
-        # Peers cannot reach the caller's tensors, so a plan that needs to runs on buffers that they have mapped.
-        mapped = transport.size > 1 and compiled.program.reaches_peer_user_buffers
-        lengths = {
-            (compiled.ranks[0], buffer): capacity.buffer_bytes(buffer) for buffer in held_buffers(plan) if mapped
-        }
-        needed = sum(lengths.values()) + compiled.workspace_bytes(capacity)
-        agreed(transport, partial(require_free, needed))
-        shared = self._group.allocate(lengths) if mapped else None
-        rooms.append(_Room(capacity, CudaExecutor(compiled, capacity, self._deadline_s), shared))
-        self._programs[key] = compiled, rooms
-        return compiled, rooms[-1]
+            self._programs[key] = CompiledProgram(program, dtype, geometry, self._group)
+        return self._programs[key], bool(for_aliased)
+
+    def _room(self, launch: Launch, compiled: CompiledProgram, copied: tuple[Buffer, ...]) -> _Room:
+        """Ranks that disagree on what is copied get different counters, so they time out instead of going wrong."""
+        plan, rooms = launch.plan, self._rooms.setdefault((compiled, copied), [])
+        part_bytes = Layout.of(plan, launch.size).part_bytes
+        if not rooms or rooms[-1].capacity.part_bytes < part_bytes:
+            self._require_same_call(launch, copied)
+            parts = collective_of(plan).parts_in_message(plan.ranks)
+            capacity = Layout.of(plan, parts * max(_LEAST_CAPACITY, 1 << (part_bytes - 1).bit_length()))
+            lengths = {(compiled.ranks[0], buffer): capacity.buffer_bytes(buffer) for buffer in copied}
+            needed = sum(lengths.values()) + compiled.workspace_bytes(capacity)
+            agreed(self._group.transport, partial(require_free, needed))
+            shared = self._group.allocate(lengths) if copied else None
+            rooms.append(_Room(capacity, CudaExecutor(compiled, capacity, self._deadline_s), shared))
+        return rooms[-1]
+
+    def _in_peers_memory(self, launch: Launch, own: dict[Buffer, int]) -> Pointers:
+        """Ranks tell each other their places once, so a view must always meet the same views of its peers."""
+        key = launch.plan.digest, launch.size, *own.items()
+        if own and key not in self._counterparts:
+            self._require_same_call(launch)
+            self._counterparts[key] = {
+                (rank, buffer): address
+                for rank, addresses in self.reachable.counterparts(list(own.values())).items()
+                for buffer, address in zip(own, addresses, strict=True)
+            }
+        return self._counterparts.get(key, {})
 
     def _private(self, room: _Room, rank: int, buffer: Buffer) -> int:
         if (rank, buffer) not in room.private:
@@ -157,8 +195,8 @@ class PreparedCalls:
 
     def close(self) -> None:
         """Collective. Waits for the device, and reports any wait that gave up."""
-        rooms = [room for _, rooms in self._programs.values() for room in rooms]
-        self._programs, self._calls = {}, {}
+        rooms = [room for rooms in self._rooms.values() for room in rooms]
+        self._rooms, self._calls = {}, {}
         self._group.device.synchronize()
         for room in rooms:
             room.executor.raise_if_gave_up()
@@ -168,28 +206,14 @@ class PreparedCalls:
                 room.shared.free()
             for address in room.private.values():
                 runtime.free(address)
+        self.reachable.close()
 
 
-def _usable_directly(
-    plan: Plan, layout: Layout, rank: int, buffer: Buffer, send: Tensor | None, recv: Tensor | None
-) -> int | None:
-    """The caller's memory that can serve as one of the plan's buffers. Only `recv` may change."""
-    if not send or not recv:
-        if len(held_buffers(plan)) == 1:
-            return recv.address if recv and recv.nbytes == layout.buffer_bytes(buffer) else None
-        tensor = recv if buffer is Buffer.OUTPUT else None if plan.stores_to_input else send
-        return tensor.address if tensor else None
-    apart = send.address + send.nbytes <= recv.address or recv.address + recv.nbytes <= send.address
-    if len(held_buffers(plan)) == 2:
-        if buffer is Buffer.OUTPUT:
-            return recv.address
-        return send.address if apart and not plan.stores_to_input else None
-    outer, inner, inner_buffer = (send, recv, Buffer.OUTPUT) if buffer is Buffer.INPUT else (recv, send, Buffer.INPUT)
-    if inner.address == outer.address + part_offset(plan, rank, inner_buffer)[1] * layout.part_bytes:
-        return outer.address
-    return recv.address if apart and recv.nbytes >= send.nbytes else None
+def _is_used(compiled: CompiledProgram, rank: int, buffer: Buffer) -> bool:
+    """Away from the root, a rooted collective has a buffer that most plans never touch."""
+    program = compiled.program
+    return bool(program.extents[rank, buffer]) or program.plan.inplace or program.safeguards.moves_padding
 
 
 def _copy(destination: int, source: int, length: int) -> list[Enqueue]:
-    copy = partial(runtime.memcpyAsync, destination, source, length, runtime.memcpyDeviceToDevice)
-    return [] if destination == source else [copy]
+    return [] if destination == source else [device_copy(destination, source, length)]

@@ -131,14 +131,14 @@ class AgentGroup:
     def gpus_used(self) -> int:
         return len({agent.gpu.uuid for agent in self.agents if agent.gpu})
 
-    @property
-    def setting(self) -> str:
-        """The hardware and placement. Timings are comparable only within one, and stored tunings are found by it."""
+    def setting(self, apart: bool) -> str:
+        """The hardware, placement and way of timing. Times compare only within one, and tunings are found by it."""
         models = "/".join(sorted({agent.gpu.model for agent in self.agents if agent.gpu}))
         hardware = f"{self.gpus_used} x {models}" if models else "the CPU back end"
         islands = groupby(self.agents, lambda agent: (agent.node, agent.island))
         shape = " | ".join("+".join(str(len(agent.ranks)) for agent in members) for _, members in islands)
-        return f"{hardware}, {counted(len({agent.node for agent in self.agents}), 'node')}, ranks by agent {shape}"
+        nodes = counted(len({agent.node for agent in self.agents}), "node")
+        return f"{hardware}, {nodes}, ranks by agent {shape}{', timed apart' * apart}"
 
     @property
     def software(self) -> str:

@@ -1,36 +1,19 @@
 """What a run records about how its plan was carried out."""
 
-from collections.abc import Mapping
-
 from orch.orchestrator.cluster.group import AgentGroup
 from orch.phrases import counted
 from orch.plans.ir import Plan, Post
 from orch.plans.lowering.program import Program
 from orch.plans.lowering.reduction import AVERAGE
 from orch.plans.op_catalog import FORMS
-from orch.records import Trial
 from orch.settings import Settings
-from orch.sizes import format_size
 
 
-def method_notes(
-    program: Program, group: AgentGroup, settings: Settings, with_nccl: bool, choices: Mapping[int, Trial | None]
-) -> list[str]:
+def method_notes(program: Program, group: AgentGroup, settings: Settings, with_nccl: bool) -> list[str]:
     notes = _how_it_ran(program, on_gpu=bool(group.gpus_used))
-    if settings.baseline:
-        notes += _baseline(program.plan, group.gpus_used, with_nccl)
-    if settings.tuned:
-        notes += [
-            f"At {format_size(size)}, --tuned chose {trial.candidate}, the best at {format_size(trial.size_bytes)}."
-            for size, trial in choices.items()
-            if trial
-        ]
-        if untuned := ", ".join(format_size(size) for size, trial in choices.items() if not trial):
-            notes.append(
-                f"No tuning of this plan fits {untuned} on {group.setting}, so its own geometry ran. "
-                "Run 'orch tune' on it."
-            )
-    return notes
+    if settings.apart and group.gpus_used:
+        notes.append("Each launch followed a small unrelated kernel, whose own time was taken off.")
+    return notes + (_baseline(program.plan, group.gpus_used, with_nccl) if settings.baseline else [])
 
 
 def _baseline(plan: Plan, gpus_used: int, with_nccl: bool) -> list[str]:
@@ -64,6 +47,6 @@ def _how_it_ran(program: Program, on_gpu: bool) -> list[str]:
         notes.append("Times include a barrier among each island's agents, which orch added.")
     if AVERAGE in names:
         notes.append("Times include the pass that divides each sum by the number of ranks.")
-    if on_gpu and (fenced := sorted(program.fenced_ops & names)):
+    if on_gpu and (fenced := sorted(program.safeguards.fenced_ops & names)):
         notes.append(f"orch fenced {', '.join(fenced)} wherever earlier stores could depend on it.")
     return notes

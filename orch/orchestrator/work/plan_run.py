@@ -45,6 +45,7 @@ class PlanRun:
         """A size that cannot run is only skipped."""
 
     def carry_out(self, attempt: AttemptContext) -> None:
+        from orch.orchestrator.work.size_choices import OnePlan
         from orch.orchestrator.work.sweeper import Sweeper
 
-        Sweeper(self.subject, self._checked, self.settings, attempt).run()
+        Sweeper(OnePlan(self.subject, self._checked, self.settings, attempt), self.settings, attempt).run()

@@ -142,7 +142,7 @@ def make_searches(
         elif gpus is None:
             raise UsageError(f"Tuning the built-in algorithms of {target} needs a rank count. Add --gpus N.")
         else:
-            named[target, gpus, root] = built_ins(target, gpus, settings.nodes or 1, root)
+            named[target, gpus, root] = built_ins(target, gpus, settings.nodes or 1, root, choices.inplace)
     contests = list(dict.fromkeys([*named, *files]))
     searches = []
     for contest in contests:

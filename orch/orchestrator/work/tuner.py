@@ -77,7 +77,7 @@ class Tuner:
                 f"The budget ended the search with {counted(left, 'trial')} to go. Run it again to resume."
             )
         trials = list(self._trials.values())
-        self._journal.add(Entry(outcome=Outcome(self._group.setting, trials)))
+        self._journal.add(Entry(outcome=Outcome(self._setting, trials)))
         results = (winner_result(self._plans[trial.plan_digest], trial) for trial in winners(trials))
         self._writer.add_results([Sampled(position, result) for position, result in enumerate(results)])
         return trials
@@ -96,7 +96,8 @@ class Tuner:
     def _start_agents(self) -> None:
         self._agents.close()
         self._group = self._agents.enter_context(self._attempt.agents(self._settings))
-        self._writer.placed(self._group.agents, self._group.setting)
+        self._setting = self._group.setting(self._settings.apart)
+        self._writer.placed(self._group.agents, self._setting)
         self._unlowered: dict[str, str] = {}
         for digest, plan in self._plans.items():
             if self._checked[digest].report.verdict != "error":
@@ -110,7 +111,7 @@ class Tuner:
         if self._search.fresh:
             return {}
         stored = patiently(
-            lambda: stored_trials(self._writer.database, self._group.setting, self._plans, self._group.software)
+            lambda: stored_trials(self._writer.database, self._setting, self._plans, self._group.software)
         )
         kept = {_key(t): t for t in stored if t.dtype == self._settings.dtype and t.status in ("ok", "wrong")}
         wanted = ((each.plan.digest, size, each.geometry) for each in self._candidates for size in self._sizes)
@@ -140,9 +141,7 @@ class Tuner:
                 yield trial
 
     def _store(self, trials: Sequence[Trial]) -> None:
-        self._writer.add_trials(
-            TrialConditions(self._placement.backend, self._group.setting, self._group.software), trials
-        )
+        self._writer.add_trials(TrialConditions(self._placement.backend, self._setting, self._group.software), trials)
 
     def _obstacle(self, each: Candidate, size: int) -> dict[str, str] | None:
         report = self._checked[each.plan.digest].report

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 import orch
 from orch import processes
 from orch.library.dispatching import current
-from orch.settings import Geometry
+from orch.tuning.untuned import Situation
 from tests.support.commands import cli, cli_json
 from tests.support.notation import reread
 from tests.support.samples import DEADLOCK, FAMILIES
@@ -66,8 +66,21 @@ def test_tuning_from_python_and_unlike_placements_stay_apart(tmp_path):
         orch.tune("allgather", **options | {"pattern": "rign*"})
     tuning.save(tmp_path / "cpu.json")
     with orch.dispatch(tuning=tmp_path / "cpu.json"):
-        plan, geometry = current().choose("allgather", (0, 0), 4096, "float16")
-    assert (plan.name, geometry) == ("allgather_packet_n2", Geometry(1024))
+        assert current().choose(Situation("allgather", (0, 0), 4096), "float16").label == "packet/out"
+
+
+def test_a_collective_runs_as_a_communicator_would_and_timings_apart_stay_apart():
+    request = ("allreduce", "--gpus", 2, "--out-of-place", "--size", "4K", *QUICK)
+    cli("tune", *request, "--pattern", "ring", "--apart")
+    (plain,) = cli_json("submit", *request, "--size", "256K", "--tuned")
+    assert [(each["candidate"], each["inplace"]) for each in plain["results"]] == [
+        ("oneshot/out/ll16", False),
+        ("pull/ll16", False),
+    ]
+    (apart,) = cli_json("submit", *request, "--tuned", "--apart")
+    assert apart["results"][0]["candidate"] == "ring/out/ll16"
+    assert cli_json("best", "allreduce")[0]["setting"].endswith("timed apart")
+    assert "They differ in method" in orch.compare(plain["id"], apart["id"]).notices[0]
 
 
 @contextmanager
@@ -91,10 +104,10 @@ def test_a_search_outlives_its_agents_retries_without_a_service_and_leaves_last_
     options = {"gpus": 2, "sizes": "4K", "packet": "ll16", "backend": "cpu", "iters": 1, "warmup": 0}
     with agents_killed_on("direct/ll16 at", caplog):
         first = orch.tune("allgather", **options)
-    assert [trial.status for trial in first.trials] == ["ok", "failed", "ok"]
-    with agents_killed_on("Resuming with 2 trials", caplog), pytest.raises(orch.OrchError, match="--retries would"):
+    assert [trial.status for trial in first.trials] == ["ok", "failed", "ok", "ok"]
+    with agents_killed_on("Resuming with 3 trials", caplog), pytest.raises(orch.OrchError, match="--retries would"):
         orch.tune("allgather", **options)
-    with agents_killed_on("Resuming with 2 trials", caplog):
+    with agents_killed_on("Resuming with 3 trials", caplog):
         assert {trial.status for trial in orch.tune("allgather", retries=1, **options).trials} == {"ok"}
     searches = [(run.state, len(run.attempts)) for run in orch.runs(kind="search")]
     assert searches == [("succeeded", 2), ("failed", 1), ("succeeded", 1)]

@@ -1,0 +1,68 @@
+"""A collective's run, as a kind of work: at each size, the plan that a Communicator would choose."""
+
+import hashlib
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import msgspec
+
+from orch.db.values import Subject
+from orch.loading.choices import PlanChoices
+from orch.loading.naming import PlanLike, bare_collective, plan_for
+from orch.orchestrator.placement import Placement
+from orch.orchestrator.work.interface import AttemptContext, Work
+from orch.orchestrator.work.plan_run import PlanRun, require_runnable
+from orch.plans.algorithms import new_plan
+from orch.plans.ir import Plan
+from orch.settings import Settings
+
+
+class Wanted(NamedTuple):
+    collective: str
+    ranks: int
+    root: int
+    inplace: bool | None
+
+
+def run_of(named: PlanLike, choices: PlanChoices, settings: Settings) -> Work:
+    plan = plan_for(named, choices._replace(nodes=settings.nodes))
+    if bare_collective(named):
+        return CollectiveRun(Wanted(plan.collective, plan.ranks, plan.root, choices.inplace), settings)
+    return PlanRun(plan, settings)
+
+
+class CollectiveRun:
+    kind = "collective"
+
+    def __init__(self, wanted: Wanted, settings: Settings) -> None:
+        self._wanted, self.settings = wanted, settings
+
+    @classmethod
+    def restore(cls, source: bytes, origin: str, settings: Settings) -> Self:
+        return cls(msgspec.msgpack.decode(source, type=Wanted), settings)
+
+    @cached_property
+    def subject(self) -> Subject:
+        source, (collective, ranks, _, _) = msgspec.msgpack.encode(self._wanted), self._wanted
+        return Subject(
+            hashlib.sha256(source).hexdigest(), f"built-in {collective}", collective, ranks, collective, source
+        )
+
+    @cached_property
+    def _example(self) -> Plan:
+        """It has the buffers and the sizes of them all."""
+        collective, ranks, root, inplace = self._wanted
+        return msgspec.structs.replace(new_plan(collective, ranks, root=root, inplace=inplace), origin=collective)
+
+    def vet(self) -> None:
+        require_runnable(self._example, self.settings)
+
+    def require_fit(self, placement: Placement) -> None:
+        """A size that cannot run is only skipped."""
+
+    def carry_out(self, attempt: AttemptContext) -> None:
+        from orch.orchestrator.work.size_choices import AsACommunicatorWould
+        from orch.orchestrator.work.sweeper import Sweeper
+
+        chooser = AsACommunicatorWould(self._example, self._wanted.inplace, self.settings, attempt)
+        Sweeper(chooser, self.settings, attempt).run()

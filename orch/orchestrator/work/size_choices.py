@@ -1,0 +1,108 @@
+"""What a run launches at each of its sizes, and the verdicts that cover those launches."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from orch.db.database import patiently
+from orch.db.trials import stored_trials, stored_tunings, was_tuned_in_another_form
+from orch.errors import UnsoundSizeError
+from orch.orchestrator.cluster.group import AgentGroup
+from orch.orchestrator.work.interface import AttemptContext
+from orch.plans.algorithms import tune_again
+from orch.plans.checker.coverage import Coverage, joined
+from orch.plans.checker.verdict import Checked, examine
+from orch.plans.collectives import collective_of
+from orch.plans.ir import Plan
+from orch.settings import Geometry, Settings
+from orch.sizes import format_size
+from orch.tuning.candidates import Candidate, candidate
+from orch.tuning.choosing import Policy
+from orch.tuning.results import best_trial
+from orch.tuning.untuned import Situation, untuned_choice
+
+
+class Choices(NamedTuple):
+    by_size: dict[int, Candidate]  # one that the user spelt out has no name
+    notes: list[str]
+
+
+class OnePlan:
+    def __init__(self, plan: Plan, checked: Checked | None, settings: Settings, attempt: AttemptContext) -> None:
+        self.plan, self._settings, self._attempt = plan, settings, attempt
+        self._database = attempt.journal.writer.database
+        self.verdicts = {plan.digest: checked}
+        self._coverage = {plan.digest: Coverage(plan, checked)} if checked else {}
+
+    def admit(self, plan: Plan, size: int, split: int) -> str:
+        """Extends the plan's verdict to this launch, or says why it cannot run."""
+        if plan.digest not in self.verdicts:
+            self.verdicts[plan.digest] = checked = examine(plan)
+            self._coverage[plan.digest] = Coverage(plan, checked)
+        if so_far := self.verdicts[plan.digest]:
+            try:
+                slices = split if self._attempt.placement.backend == "cuda" else 1
+                admitted = self._coverage[plan.digest].admit(size, slices)
+            except UnsoundSizeError as error:
+                return str(error)
+            if admitted.report.verdict != so_far.report.verdict == "ok":
+                self._attempt.journal.warn(f"warning: at {format_size(size)} the checker's verdict is unknown.")
+            self.verdicts[plan.digest] = joined(so_far, admitted)
+        return ""
+
+    def choose(self, group: AgentGroup, sizes: Sequence[int]) -> Choices:
+        plan, settings, setting = self.plan, self._settings, group.setting(self._settings.apart)
+        by_size = dict.fromkeys(sizes, Candidate("", plan, settings.geometry))
+        if not settings.tuned:
+            return Choices(by_size, [])
+        trials, notes = patiently(lambda: stored_trials(self._database, setting, [plan.digest])), []
+        for size in sizes:
+            if (trial := best_trial(trials, size, settings.dtype)) and not self.admit(plan, size, trial.split):
+                by_size[size] = Candidate(trial.candidate, plan, trial.geometry)
+                tuned_at = format_size(trial.size_bytes)
+                notes.append(f"At {format_size(size)}, --tuned chose {trial.candidate}, the best at {tuned_at}.")
+        if untuned := ", ".join(format_size(size) for size, choice in by_size.items() if not choice.name):
+            notes.append(
+                f"No tuning of this plan fits {untuned} on {setting}, so its own geometry ran. Run 'orch tune' on it."
+            )
+        if not trials and patiently(lambda: was_tuned_in_another_form(self._database, plan)):
+            notes.append(tune_again(plan.name))
+        return Choices(by_size, notes)
+
+
+class AsACommunicatorWould(OnePlan):
+    """On buffers from its `empty`. `plan` only stands for the collective."""
+
+    def __init__(self, plan: Plan, inplace: bool | None, settings: Settings, attempt: AttemptContext) -> None:
+        super().__init__(plan, examine(plan), settings, attempt)
+        # A rank of a rooted collective cannot tell whether the root's call is in place.
+        self._inplace = inplace if collective_of(plan).is_rooted else plan.inplace
+
+    def choose(self, group: AgentGroup, sizes: Sequence[int]) -> Choices:
+        plan, settings, setting = self.plan, self._settings, group.setting(self._settings.apart)
+        stored = (
+            patiently(lambda: stored_tunings(self._database, plan.collective, plan.ranks)) if settings.tuned else []
+        )
+        policy = Policy(tunings=tuple(tuning for tuning in stored if tuning.setting == setting))
+        islands = tuple(map(group.topology.island_of, range(plan.ranks)))
+        sharing = max(len(agent.ranks) for agent in group.agents) if group.gpus_used else None
+        reachable = collective_of(plan).sides_of_every_rank
+        by_size, notes = {}, []
+        for size in sizes:
+            call = Situation(plan.collective, islands, size, plan.root, reachable, self._inplace, sharing)
+            choice = policy.tuned(call, settings.dtype)
+            if choice and not self.admit(choice.plan, size, choice.geometry.split):
+                notes.append(f"At {format_size(size)}, --tuned chose {choice.name}.")
+            else:
+                choice = self._with_own_geometry(untuned_choice(call), bool(sharing))
+                self.admit(choice.plan, size, choice.geometry.split)
+                if settings.tuned:
+                    notes.append(f"No tuning fits {format_size(size)} on {setting}, so {choice.name} ran.")
+            by_size[size] = choice
+        return Choices(by_size, notes)
+
+    def _with_own_geometry(self, choice: Candidate, on_gpu: bool) -> Candidate:
+        given = self._settings.geometry
+        if given == Geometry():
+            return choice
+        geometry = Geometry(given.threads or choice.plan.threads, given.split, given.packet)
+        return candidate(choice.label, choice.plan, geometry, on_gpu)

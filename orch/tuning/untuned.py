@@ -1,0 +1,91 @@
+"""The built-in and the geometry for a call that no tuning covers. docs/tuning.md has the rules and their reasons."""
+
+import functools
+from collections import Counter as Tally
+from typing import NamedTuple
+
+from orch.plans.algorithms import algorithms_for, new_plan, single_rank_plan, usually_in_place
+from orch.plans.collectives import COLLECTIVES
+from orch.plans.ir import USER_BUFFERS, Buffer, Plan
+from orch.settings import Geometry
+from orch.tuning.candidates import Candidate, Space, candidate, candidates, label_of, matches
+
+_ONE_ROUND_OF_PACKETS = 192 << 10  # the most bytes that a rank sends to all its peers
+_ONE_ROUND_OF_LOADS = 2 << 20  # the most that it loads from them
+_PACKETS_UP_TO = 128 << 10  # they save two handshakes, and double the bytes
+_PACKETS_TO_SAVE_COPIES = 512 << 10
+_SHORT, _LONG = 16 << 10, 4 << 20
+_MOST_BLOCKS, _BLOCKS_ON_A_GPU = 32, 128
+_built_in = functools.cache(new_plan)
+
+
+class Situation(NamedTuple):
+    """All that a choice depends on. Every rank knows it, so all choose alike."""
+
+    collective: str
+    islands: tuple[int, ...]  # of each rank
+    size: int
+    root: int = 0
+    reachable: frozenset[Buffer] = frozenset()  # the caller's buffers that peers can use with no copy
+    inplace: bool | None = None  # None if ranks may differ in that
+    ranks_per_gpu: int | None = 1  # None on the CPU back end
+
+    @property
+    def ranks(self) -> int:
+        return len(self.islands)
+
+    @property
+    def even_nodes(self) -> int | None:
+        """The number of islands, if there are several with equal runs of ranks."""
+        ranks, nodes = self.ranks, len(set(self.islands))
+        in_equal_runs = ranks % nodes == 0 and list(self.islands) == [rank * nodes // ranks for rank in range(ranks)]
+        return nodes if nodes > 1 and in_equal_runs else None
+
+    def form(self, has_packets: bool) -> bool:
+        """Whether to run in place. A plan out of place may serve both kinds of call, but needs two buffers to copy."""
+        if self.inplace is not None:
+            return self.inplace and self.collective != "sendrecv"
+        return not (has_packets or self.reachable) and usually_in_place(self.collective)
+
+
+def untuned_choice(call: Situation, pattern: str | None = None) -> Candidate:
+    if call.ranks == 1:
+        return candidate("copy", plan := single_rank_plan(call.collective), _geometry(call, plan))
+    available, plans = algorithms_for(call.collective), {}
+    for name in (name for name in dict.fromkeys([*_preferred(call), "direct", *available]) if name in available):
+        inplace = call.form(name in ("oneshot", "twoshot", "packet")) and (name != "pull" or bool(call.inplace))
+        plan = plans[name] = _built_in(
+            call.collective, call.ranks, name, call.even_nodes, root=call.root, inplace=inplace
+        )
+        geometry = _geometry(call, plan)
+        if matches(candidate(name, plan, geometry).name, pattern):
+            return candidate(label_of(call.collective, name, inplace), plan, geometry, call.ranks_per_gpu is not None)
+    return candidates(plans, Space(pattern=pattern), 1)[0]
+
+
+def _preferred(call: Situation) -> list[str]:
+    """Names that the collective lacks are passed over."""
+    collective, peers = COLLECTIVES[call.collective], call.ranks - 1
+    if len(set(call.islands)) > 1:
+        return ["hierarchical"] * bool(call.even_nodes) + ["twoshot", "packet"] * (call.size <= _PACKETS_UP_TO)
+    reads_peers, stores_to_peers = (buffer in call.reachable for buffer in USER_BUFFERS)
+    packets_up_to = _PACKETS_UP_TO if call.reachable == collective.sides_of_every_rank else _PACKETS_TO_SAVE_COPIES
+    if call.collective == "allreduce":
+        if peers * call.size <= _ONE_ROUND_OF_PACKETS:
+            return ["oneshot"]
+        # Between two ranks, one round moves no more bytes than two.
+        if reads_peers and not call.inplace and (peers == 1 or peers * call.size <= _ONE_ROUND_OF_LOADS):
+            return ["pull"]
+        return ["oneshot" if peers == 1 else "twoshot"] * (call.size <= packets_up_to)
+    if call.size <= packets_up_to:
+        return ["packet"]
+    return ["pull", "staged"] * (not stores_to_peers or (call.collective == "sendrecv" and call.inplace is not False))
+
+
+def _geometry(call: Situation, plan: Plan) -> Geometry:
+    """Few, since each is compiled by itself. Idle threads and blocks slow a short launch."""
+    if call.size <= _SHORT:
+        return Geometry(256)
+    widest = max(Tally(block.rank for block in plan.blocks).values())
+    blocks = min(_MOST_BLOCKS, _BLOCKS_ON_A_GPU // (call.ranks_per_gpu or 1))
+    return Geometry(1024 if call.size >= _LONG else 512, max(1, blocks // widest))
