@@ -22,19 +22,22 @@ def worker(rank: int, unique_id: bytes) -> None:
 
     device = rank % torch.cuda.device_count()
     torch.cuda.set_device(device)
-    arrays = {"CuPy": cupy.ones(2048, cupy.float16), "PyTorch": torch.ones(2048, dtype=torch.float16, device="cuda")}
+    direct = orch.new_plan("allreduce", RANKS, "direct")
     with orch.Communicator(rank, RANKS, unique_id, device=device) as comm:
-        calls = {
-            "allreduce": comm.allreduce,
-            "execute, packets": partial(comm.execute, orch.new_plan("allreduce", RANKS, "twoshot")),
-            "execute, signals (adds two copies)": partial(comm.execute, orch.new_plan("allreduce", RANKS, "direct")),
-        }
-        for library, array in arrays.items():
+        for library, dtype, plain in (
+            ("CuPy", cupy.float16, cupy.ones(2048, cupy.float16)),
+            ("PyTorch", torch.float16, torch.ones(2048, dtype=torch.float16, device="cuda")),
+        ):
+            calls = {
+                "allreduce": partial(comm.allreduce, plain),
+                "signals, on memory from empty": partial(comm.execute, direct, comm.empty(2048, dtype)),
+                "signals, with two copies": partial(comm.execute, direct, plain),
+            }
             for name, call in calls.items():
                 times = []
                 for _ in range(CALLS + 1):
                     started = time.perf_counter()
-                    call(array)
+                    call()
                     times.append(time.perf_counter() - started)
                 torch.cuda.synchronize()
                 if rank == 0:

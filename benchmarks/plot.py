@@ -10,9 +10,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 LABELS = {
-    "separate": "own geometry, one launch for each rank",
-    "own": "own geometry, one launch for all",
-    "tuned": "tuned",
+    "apart": "like for like, apart",
+    "own": "back to back, orch in one launch",
+    "tuned": "the same, orch tuned",
 }
 
 

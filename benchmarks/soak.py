@@ -14,20 +14,21 @@ from tests.support.in_process import KEEP_STREAMS_CONCURRENT
 from tests.support.soak import wrong_elements
 
 # A packet plan, a signal plan, and a pipeline at three rounds.
-PLANS = {"allreduce_pkt_n8": 1 << 16, "allreduce_n8": 1 << 16, "alltoall_pipeline_n2": 5 << 20}
+REAL_PLANS = {"allreduce_pkt_n8": 1 << 16, "allreduce_n8": 1 << 16, "alltoall_pipeline_n2": 5 << 20}
+BUILT_INS = {"oneshot": 8200, "pull": 65_538}  # out of place, and padded
 
 
 def main() -> None:
     os.environ.update(KEEP_STREAMS_CONCURRENT)
     launches = int(sys.argv[1]) if sys.argv[1:] else 100_000
+    folder = Path(os.environ["ORCH_PLAN_CORPUS"], "v2")
+    work = [(orch.load(folder / f"{name}.json"), size) for name, size in REAL_PLANS.items()]
+    work += [(orch.new_plan("allreduce", 4, algo, inplace=False), size) for algo, size in BUILT_INS.items()]
     total = 0
-    for name, size in PLANS.items():
-        plan = orch.load(Path(os.environ["ORCH_PLAN_CORPUS"], "v2", f"{name}.json"))
+    for plan, size in work:
         started = time.perf_counter()
         wrong = wrong_elements(plan, size, launches, True, Geometry(256, 8 if plan.pipelines else 2))
-        print(
-            f"{name}: {launches:,} launches, {wrong} wrong elements, {time.perf_counter() - started:.0f} s", flush=True
-        )
+        print(f"{plan.name}: {launches:,} launches, {wrong} wrong, {time.perf_counter() - started:.0f} s", flush=True)
         total += wrong
     sys.exit(total > 0)
 

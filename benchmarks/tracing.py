@@ -52,7 +52,7 @@ def kernel_cost() -> None:
             times = {bench.enqueue: [], buffers.traced_launch(0): []}
             for enqueue in [*times] * 3:
                 bench.use(enqueue, bench.executor.raise_if_gave_up)
-                times[enqueue] += bench.time(200 if size < 1 << 20 else 2, 10)
+                times[enqueue] += bench.time(200 if size < 1 << 20 else 2, 10, apart=False)
             plain, traced = map(statistics.median, times.values())
             buffers.free()
         print(f"{name} at {size} bytes: {plain:.2f} us, traced {traced - plain:+.2f} us ({traced / plain - 1:+.1%})")

@@ -1,0 +1,1 @@
+"""Small drivers for other projects' kernels, built with nvcc against sources that the user supplies."""
