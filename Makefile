@@ -1,9 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install
-# The extra that suits this machine's NVIDIA driver, or nothing without one.
-DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eo -m1 '^[0-9]+')
-CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+# The extra that suits this machine's GPUs, driver and PyTorch, or nothing without a GPU.
+CUDA := $(shell $(or $(wildcard $(BIN)/python),$(PYTHON)) -I orch/extras.py)
 
 .PHONY: run test lint
 

@@ -21,6 +21,10 @@ class PlacementError(UsageError):
     """The cluster can never give a run what it asks for."""
 
 
+class TooFewNodesError(PlacementError):
+    """Only more nodes would let the cluster hold a run."""
+
+
 class UnsupportedError(OrchError):
     """A sound plan cannot run with these settings or on this placement."""
 
@@ -39,6 +43,10 @@ class FaultError(ResourceError):
 
 class NodeLeftError(FaultError):
     """A node was lost before the run had begun on it, which costs the run no retry."""
+
+
+class StallError(FaultError):
+    """No agent of a group got any further for as long as the run allows."""
 
 
 class OutOfMemoryError(ResourceError):

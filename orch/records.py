@@ -41,7 +41,7 @@ class Gpu(Struct, frozen=True):
     model: str
     uuid: str
     memory_bytes: int
-    driver: str
+    driver: str | None = None
 
 
 class AgentInfo(Struct, frozen=True, kw_only=True):
@@ -54,6 +54,7 @@ class AgentInfo(Struct, frozen=True, kw_only=True):
     nccl_settings: dict[str, str]  # the NCCL_* variables, if NCCL was used
     ranks: tuple[int, ...] = ()
     island: int = 0
+    peer_notes: tuple[str, ...] = ()  # why it reaches other GPUs of its node through NCCL
 
     @property
     def software(self) -> dict[str, str]:
@@ -212,6 +213,7 @@ class Service(Struct, frozen=True):
     restarts: int = 0  # of the dispatcher or orch's own Ray, since `up`
     last_restart: str | None = None  # its time and cause
     trouble: str | None = None  # what keeps the dispatcher from part of its work right now
+    autoscales: bool = False
 
     @property
     def is_silent(self) -> bool:

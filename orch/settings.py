@@ -71,7 +71,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     baseline: Annotated[str | None, Option("Also time NCCL's own collective.", "nccl", choices=("nccl",))] = None
     packet: Annotated[str, Option("ll16 or ll8.", "TYPE", choices=("ll16", "ll8"))] = "ll16"
     threads: Annotated[int | None, Option("Threads a block. Default: the plan's.", "T", within=(32, 1024))] = None
-    split: Annotated[int, Option("Run each of the plan's blocks as K blocks.", "K", within=(1, 128))] = 1
+    split: Annotated[int, Option("Run each block as K. Default: 1, or enough to fill links.", "K", within=(1, 128))] = 1
+    chooses_split: bool = False  # no split was given
     tuned: Annotated[bool, Option("Use the settings that 'orch tune' found best.")] = False
     trace: Annotated[bool, Option("Record when each op runs, for trace and explain.")] = False
     nvtx: Annotated[bool, Option("Mark the agents' phases as NVTX ranges.")] = False
@@ -89,6 +90,10 @@ class Settings(Struct, frozen=True, kw_only=True):
             compared=False,
         ),
     ] = None
+    stall_timeout: Annotated[
+        float,
+        _shared("End an attempt that makes no progress for S seconds.", "S", within=(1, 10**6), compared=False),
+    ] = 300
     min_busbw: Annotated[
         float | None, Option("Fail if the peak is under this.", "GBPS", within=(0, 10**9), compared=False)
     ] = None
@@ -133,12 +138,14 @@ def as_list(values: Any) -> list[Any]:
 
 def make_settings(sizes: Any = (), **options: Any) -> Settings:
     if unknown := options.keys() - OPTIONS.keys():
-        raise UsageError(f"{min(unknown)!r} is not an option. Use one of {', '.join(Settings.__struct_fields__)}.")
+        raise UsageError(f"{min(unknown)!r} is not an option. Use one of sizes, {', '.join(OPTIONS)}.")
     for name, value in options.items():
         if option_type(name) == Names:
             options[name] = as_list(value)
         elif OPTIONS[name].choices and value is not None:
             options[name] = str(value).lower()
+    if options.get("split") is None:
+        options |= {"split": 1, "chooses_split": True}
     if options.get("nsys") is not None:
         options["nsys"] = str(Path(options["nsys"]).absolute())
     try:

@@ -1,9 +1,11 @@
 """One member of a group: it hosts some ranks on one GPU, or on a node's processor."""
 
+import copy
 import socket
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from orch import progress
 from orch.agents.cpu_backend import CpuBackend
 from orch.agents.measure import Measurement, measure
 from orch.agents.observers import Observers
@@ -38,9 +40,11 @@ class Agent:
             require_cupy()
             from orch.agents.cuda import backend as cuda
 
-            self.backend = cuda.CudaBackend(transport, node, with_nccl)
+            self.backend = cuda.CudaBackend(transport, node)
 
-    def describe(self) -> AgentInfo:
+    def connect(self) -> AgentInfo:
+        """Starts NCCL if the group needs it."""
+        self.backend.connect(self._with_nccl)
         return AgentInfo(
             host=socket.gethostname(),
             node=self._node,
@@ -48,7 +52,14 @@ class Agent:
             versions=installed_versions() | self.backend.versions,
             nccl_settings=self.backend.nccl_settings,
             island=self.backend.islands[self._transport.index],
+            peer_notes=self.backend.peer_notes,
         )
+
+    def among(self, agents: Sequence[int], transport: Transport) -> "Agent":
+        """This agent in a group of only these, which reach each other as they do in the whole one."""
+        part = copy.copy(self)
+        part._transport, part._programs, part.backend = transport, {}, self.backend.among(agents, transport)
+        return part
 
     def begin_run(self, run_id: int, first_ranks: Sequence[int], settings: Settings, keep_events: bool) -> None:
         self._observers = Observers(run_id, first_ranks[self._transport.index], settings, keep_events)
@@ -69,6 +80,7 @@ class Agent:
 
     def compile_ahead(self, work: Sequence[tuple[str, int, Geometry]], dtype: str) -> None:
         """Compiles in parallel what `measure` will need for these digests, sizes and geometries."""
+        progress.advance("compiling")
         programs = ((self._programs[digest], size, geometry) for digest, size, geometry in work)
         self.backend.compile_ahead([(p, Layout.of(p.plan, size), geometry) for p, size, geometry in programs], dtype)
 
@@ -77,13 +89,16 @@ class Agent:
         program = self._programs[digest]
         layout = Layout.of(program.plan, size)
         bench: Any
+        progress.advance("compiling and allocating")
         with (
             events.span(events.SIZE_DOMAIN, f"size {format_size(size)}", size_bytes=size),
             self.backend.bench(program, layout, settings.dtype, settings.geometry, deadline_s) as bench,
         ):
-            measurement = measure(bench, settings, self._transport)
+            means = "an NCCL exchange" if self.backend.gpu else "an exchange"
+            measurement = measure(bench, settings, self._transport, f" with {means}" * bool(program.exchanges))
             measurement = measurement._replace(crossing_bytes=program.crossing_chunks * bench.chunk_bytes)
             if settings.trace and not measurement.wrong:
+                progress.advance("the traced launches")
                 stamps = typical(self.backend.record_stamps(bench), self._transport)
                 split = settings.split if self.backend.gpu else 1
                 trace = read_stamps(program, self._transport.index, stamps, bench.chunk_bytes, split)
@@ -91,6 +106,6 @@ class Agent:
                 measurement = measurement._replace(trace=trace)
             if self._with_nccl and not measurement.wrong and not isinstance(self.backend, CpuBackend):
                 with self.backend.nccl_bench(bench) as baseline:
-                    nccl = measure(baseline, settings, self._transport)
+                    nccl = measure(baseline, settings, self._transport, " of NCCL's own collective")
                 measurement = measurement._replace(nccl=nccl)
         return measurement

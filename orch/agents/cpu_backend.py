@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from orch import progress
 from orch.agents.measure import Mismatch
 from orch.agents.pattern import POISON, Pattern
 from orch.agents.stamp_reading import TRACED_LAUNCHES, Stamps
@@ -38,6 +39,16 @@ class CpuBackend:
         self.versions: dict[str, str] = {}
         self.nccl_settings: dict[str, str] = {}
         self.islands = tuple(range(transport.size))
+        self.peer_notes: tuple[str, ...] = ()
+
+    def connect(self, with_nccl: bool) -> None:
+        """The transport is all that it needs."""
+
+    def among(self, agents: Sequence[int], transport: Transport) -> "CpuBackend":
+        return CpuBackend(transport)
+
+    def forward_log(self) -> None:
+        """It uses no library that keeps one."""
 
     def compile_ahead(self, work: Sequence[tuple[Program, Layout, Geometry]], dtype: str) -> None:
         """An interpreter compiles nothing."""
@@ -139,5 +150,6 @@ class CpuBench:
             started = time.perf_counter()
             for _ in range(launches):
                 self.executor.launch()
+                progress.advance()
             times.append((time.perf_counter() - started) * 1e6 / launches)
         return times

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
+from orch import progress
 from orch.agents.pattern import Pattern
 from orch.agents.stamp_reading import AgentTrace
 from orch.plans.collectives import collective_of
@@ -71,12 +72,15 @@ class Measurement(NamedTuple):
         return statistics.median(self.slowest_us)
 
 
-def measure(bench: Bench, settings: Settings, transport: Transport) -> Measurement:
+def measure(bench: Bench, settings: Settings, transport: Transport, of_what: str = "") -> Measurement:
+    """`of_what` tells more of the launches, should one of them hang."""
+
     def timed(name: str, launches: int, samples: int) -> list[float]:
+        progress.advance(f"a timed launch{of_what}")
         with events.span("launch", name, size_bytes=bench.layout.size):
             return bench.time(launches, samples, settings.apart)
 
-    verdicts = _verdicts(bench, transport)
+    verdicts = _verdicts(bench, transport, of_what)
     for _ in range(CHECKED_LAUNCHES):
         if fault := next(verdicts):
             return fault
@@ -97,12 +101,13 @@ def measure(bench: Bench, settings: Settings, transport: Transport) -> Measureme
     return next(verdicts) or Measurement(samples_us, launches, bench.threads)
 
 
-def _verdicts(bench: Bench, transport: Transport) -> Iterator[Measurement | None]:
+def _verdicts(bench: Bench, transport: Transport, of_what: str) -> Iterator[Measurement | None]:
     """Launches on new data each time that it is advanced, and yields the fault if there is one."""
     shifts = list(collective_of(bench.plan).shifts(bench.plan.ranks))
     seed = bench.layout.part_bytes % 2**31
     while True:
         seed += 1
+        progress.advance(f"a checked launch{of_what}")
         with events.span("launch", "check", size_bytes=bench.layout.size):
             bench.launch_on_new_data(seed)
         reports = all_gather(transport, ([bench.mismatches(seed, shift) for shift in shifts], bench.overrun_ranks()))

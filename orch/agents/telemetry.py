@@ -36,7 +36,7 @@ class Sampler:
         self._thread.start()
 
     def _watch(self) -> None:
-        with nvml_opened():
+        with suppress(pynvml.NVMLError), nvml_opened():  # every reading is then missing
             gpu = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
             self._samples.append(_sample(gpu))
             while not self._stopping.wait(_SAMPLE_SECONDS):

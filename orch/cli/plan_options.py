@@ -18,6 +18,7 @@ InPlace = Annotated[
 ]
 _Gpus = Annotated[int | None, typer.Option("--gpus", metavar="N", help="The number of ranks. Default: the plan's.")]
 _Nodes = Annotated[int | None, typer.Option("--nodes", metavar="N", help="The number of nodes to build the plan for.")]
+_Spread = Annotated[int | None, typer.Option("--nodes", metavar="N", help="Spread the ranks over N nodes. Default: 1.")]
 _Params = Annotated[
     list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="For a Python plan's function. Repeatable.")
 ]
@@ -37,10 +38,17 @@ def _to_tune(gpus: _Gpus = None, root: Root = None, inplace: InPlace = None, par
 def _to_read(
     gpus: _Gpus = None, nodes: _Nodes = None, root: Root = None, inplace: InPlace = None, param: _Params = None
 ) -> PlanChoices:
+    return _to_run(gpus, root, inplace, param)._replace(nodes=nodes, places_no_ranks=True)
+
+
+def _to_place(
+    gpus: _Gpus = None, nodes: _Spread = None, root: Root = None, inplace: InPlace = None, param: _Params = None
+) -> PlanChoices:
     return _to_run(gpus, root, inplace, param)._replace(nodes=nodes)
 
 
 Choices = Annotated[PlanChoices, OptionGroup.of(_to_read)]
+PlacedChoices = Annotated[PlanChoices, OptionGroup.of(_to_place)]
 # For these two, --nodes is among the run's settings.
 RunChoices = Annotated[PlanChoices, OptionGroup.of(_to_run)]
 TuneChoices = Annotated[PlanChoices, OptionGroup.of(_to_tune)]

@@ -35,7 +35,7 @@ _COMMANDS = {
 _GROUPS = {
     "plan": (
         "Write, describe and convert plans.",
-        dict.fromkeys(("new", "algos", "show", "convert", "ops", "schema"), "plan"),
+        dict.fromkeys(("new", "algos", "show", "convert", "ops", "schema"), "plan") | {"cost": "cost"},
     ),
     "import": ("Store another tool's results as runs.", dict.fromkeys(("npkit", "nccl-tests"), "imports")),
 }

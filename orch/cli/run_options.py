@@ -33,6 +33,8 @@ def _parameter(name: str) -> inspect.Parameter:
     kind, default = option_type(name), getattr(Settings(), name)
     if kind == Names:
         kind, default = list[str] | None, None
+    elif name == "split":  # none is not the same as 1
+        kind, default = int | None, None
     option = typer.Option(flag_of(name), metavar=OPTIONS[name].metavar, help=OPTIONS[name].help)
     annotation = Annotated[kind, option]  # type: ignore[valid-type]
     return inspect.Parameter(

@@ -9,7 +9,9 @@ from pathlib import Path
 import filelock
 from cupy.cuda import nvrtc
 
+from orch import progress
 from orch.errors import ResourceError
+from orch.extras import install_advice, this_machine
 from orch.home import orch_home
 from orch.tracing import events
 
@@ -35,6 +37,7 @@ def compile_cubin(source: str, architecture: str) -> bytes:
             events.span("compile", "compile", cache_hit=cached.exists()),
         ):
             if not cached.exists():
+                _require_supported(architecture)
                 cached.with_suffix(".cu").write_text(source)
                 partial = cached.with_suffix(".partial")
                 partial.write_bytes(_run_nvrtc(source, cached.with_suffix(".cu"), options))
@@ -46,6 +49,14 @@ def compile_cubin(source: str, architecture: str) -> bytes:
         ) from None
 
 
+def _require_supported(architecture: str) -> None:
+    if int(architecture) not in nvrtc.getSupportedArchs():
+        raise ResourceError(
+            f"NVRTC {'.'.join(map(str, nvrtc.getVersion()))} cannot compile for a GPU of compute capability "
+            f"{int(architecture) / 10}. {install_advice(this_machine())}."
+        )
+
+
 def _run_nvrtc(source: str, path: Path, options: tuple[str, ...]) -> bytes:
     started = time.perf_counter()
     program = nvrtc.createProgram(source, str(path), (), ())
@@ -55,10 +66,10 @@ def _run_nvrtc(source: str, path: Path, options: tuple[str, ...]) -> bytes:
         cubin: bytes = nvrtc.getCUBIN(program) + b"\0"
     except nvrtc.NVRTCError:
         raise ResourceError(
-            f"NVRTC could not compile {path}. orch needs CUDA 12.1 or later and a GPU that it supports.\n"
-            f"{nvrtc.getProgramLog(program)}"
+            f"NVRTC could not compile {path}. orch needs CUDA 12.1 or later.\n{nvrtc.getProgramLog(program)}"
         ) from None
     finally:
         nvrtc.destroyProgram(program)
+    progress.advance()
     _logger.info("compiled %s in %.1f s", path, time.perf_counter() - started)
     return cubin

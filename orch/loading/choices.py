@@ -20,6 +20,7 @@ class PlanChoices(NamedTuple):
     params: Mapping[str, Any] = MappingProxyType({})
     db: Any = None  # where run:RUN is looked up
     inplace: bool | None = None
+    places_no_ranks: bool = False  # so that `nodes` can only say what to build
 
 
 def parse_params(assignments: Iterable[str], *, several: bool = False) -> dict[str, Any]:

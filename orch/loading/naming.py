@@ -1,6 +1,7 @@
 """The ways to name a plan. A file that exists wins over a name."""
 
 import json
+import logging
 import operator
 import os
 import re
@@ -13,7 +14,7 @@ from orch.errors import PlanError, UsageError
 from orch.gc_pause import collector_paused
 from orch.loading.choices import PlanChoices
 from orch.loading.python_file import build_from_file
-from orch.plans.algorithms import new_plan
+from orch.plans.algorithms import TWO_LEVEL, algo_in_name, algorithms_for, new_plan, shape_of
 from orch.plans.builder.authoring import Builder
 from orch.plans.checker.verdict import examine
 from orch.plans.collectives import COLLECTIVES, collective_name, collective_of, require_root
@@ -25,6 +26,7 @@ from orch.records import Report
 from orch.sizes import parse_size
 
 PlanLike = Plan | Builder | Mapping[str, Any] | str | os.PathLike[str]
+_logger = logging.getLogger(__name__)
 _is_file = os.path.isfile  # unlike that of a Path, it never raises
 _PYTHON = re.compile(r"(.*\.py)(?::(\w+))?", re.I | re.S)
 
@@ -65,10 +67,21 @@ def bare_collective(named: PlanLike) -> str | None:
     return collective_name(str(named)) if is_name else None
 
 
-def plan_for(named: PlanLike, choices: PlanChoices) -> Plan:
+def shape_for(collective: str, choices: PlanChoices) -> Plan:
+    """Stands for a collective whose built-in has yet to be chosen."""
+    _require_use_of_params(collective, choices)
+    shape = shape_of(collective, _rank_count(collective, choices), choices.root or 0, choices.inplace)
+    return replace(shape, origin=collective)
+
+
+def _require_use_of_params(named: PlanLike, choices: PlanChoices) -> None:
     if choices.params and not is_python(named):
         what = os.fspath(named) if isinstance(named, str | os.PathLike) else "This plan"
         raise UsageError(f"{what} is not a Python file, so it takes no {min(choices.params)!r}. Leave that out.")
+
+
+def plan_for(named: PlanLike, choices: PlanChoices) -> Plan:
+    _require_use_of_params(named, choices)
     plan = _found(named, choices)
     if choices.gpus is not None and choices.gpus != plan.ranks:
         raise UsageError(
@@ -81,6 +94,14 @@ def plan_for(named: PlanLike, choices: PlanChoices) -> Plan:
             f"{plan.origin} was written to run {form}. Only a built-in has both forms: leave the flag out."
         )
     return plan if choices.root in (None, plan.root) else _with_root(plan, choices.root or 0)
+
+
+def warn_of_idle_nodes(plan: Plan, nodes: int | None, was_built: bool) -> None:
+    if nodes and nodes > 1 and not (was_built and algo_in_name(plan) in TWO_LEVEL):
+        reason = "is the same on any number of nodes" if was_built else "is already written"
+        has_two_levels = was_built and "hierarchical" in algorithms_for(plan.collective)
+        advice = f" {plan.collective}:hierarchical is built for equal nodes." * has_two_levels
+        _logger.warning("--nodes %d has no effect: %s %s.%s", nodes, plan.name, reason, advice)
 
 
 def _found(named: PlanLike, choices: PlanChoices) -> Plan:
@@ -99,16 +120,26 @@ def _found(named: PlanLike, choices: PlanChoices) -> Plan:
         if prefix.lower() == "run" and rest:
             return _stored(rest, origin, choices)
         if collective_name(prefix) in COLLECTIVES:
-            if choices.gpus is None:
-                raise UsageError(f"{origin} is a built-in, so it needs a rank count. Add --gpus N.")
+            gpus = _rank_count(origin, choices)
             # Ranks may be placed unevenly. Only an algorithm that is built for its nodes needs them equal.
-            uneven = choices.nodes and choices.gpus % choices.nodes and rest.lower() != "hierarchical"
+            uneven = choices.nodes and gpus % choices.nodes and rest.lower() not in TWO_LEVEL
             nodes = None if uneven else choices.nodes
-            plan = new_plan(prefix, choices.gpus, rest or None, nodes, root=choices.root or 0, inplace=choices.inplace)
+            plan = new_plan(prefix, gpus, rest or None, nodes, root=choices.root or 0, inplace=choices.inplace)
+            if choices.places_no_ranks:
+                warn_of_idle_nodes(plan, choices.nodes, was_built=True)
             return replace(plan, origin=origin)
         if prefix.isalpha() and rest.isalnum():
             raise PlanError(f"{origin} is neither a file nor a built-in. 'orch plan algos' lists the built-ins.")
-    return read_plan(named)
+    plan = read_plan(named)
+    if choices.places_no_ranks:
+        warn_of_idle_nodes(plan, choices.nodes, was_built=False)
+    return plan
+
+
+def _rank_count(built_in: str, choices: PlanChoices) -> int:
+    if choices.gpus is None:
+        raise UsageError(f"{built_in} is a built-in, so it needs a rank count. Add --gpus N.")
+    return choices.gpus
 
 
 def _python_parts(text: str) -> tuple[str, str | None] | None:

@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import logging
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from orch.plans.formats.document import read_file
 from orch.plans.formats.loader import reread
 from orch.plans.ir import Plan
 
+_logger = logging.getLogger(__name__)
 _MODULE = "__orch_plan__"
 _OWN_OPTIONS = ("gpus", "nodes", "root")
 _EXAMPLE = "Define one such as 'def ring(gpus):' that returns an orch.Builder."
@@ -108,6 +110,8 @@ def _arguments(function: Callable[..., Any], origin: str, choices: PlanChoices) 
             known = ", ".join(each for each in named if each not in _OWN_OPTIONS)
             advice = f"Use one of {known}." if known else "Add it there, or leave it out."
             raise UsageError(f"{_place(function, origin)} has no parameter {key!r}. {advice}")
+    if (choices.nodes or 1) > 1 and "nodes" not in named and choices.places_no_ranks:
+        _logger.warning("--nodes %d has no effect: %s has no such parameter.", choices.nodes, _place(function, origin))
     given = {key: getattr(choices, key) for key in _OWN_OPTIONS if key in named and getattr(choices, key) is not None}
     required = [key for key, each in named.items() if each.default is each.empty]
     arguments = (

@@ -61,14 +61,14 @@ def _carry_out(journal: RunJournal, cluster: Cluster, work: Work | None) -> None
     work = work or restore_work(assigned.kind, assigned.source, assigned.plan_path, assigned.settings)
     if assigned.settings.nsys:
         prepare_profiling(assigned.settings.nsys, cluster.owned or bool(assigned.request))
-    placement = _placement(cluster, work, assigned)
+    placement = _placement(cluster, work, assigned, journal)
     with events.Subscription(journal.relay, assigned.request.relay) if assigned.request else nullcontext():
         work.carry_out(AttemptContext(journal, placement, cluster))
 
 
-def _placement(cluster: Cluster, work: Work, assigned: Assignment) -> Placement:
+def _placement(cluster: Cluster, work: Work, assigned: Assignment, journal: RunJournal) -> Placement:
     if not assigned.seats:
-        return cluster.place(work.subject.ranks, assigned.settings.on_backend(assigned.backend))
+        return cluster.place(work.subject.ranks, assigned.settings.on_backend(assigned.backend), journal.check)
     try:
         nodes = {node.id: node for node in cluster.nodes()}
     except ResourceError as error:

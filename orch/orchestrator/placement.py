@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orch.errors import PlacementError
+from orch.errors import PlacementError, TooFewNodesError
 from orch.phrases import counted, describe_placement
 from orch.records import Node
 from orch.settings import Settings
@@ -31,6 +31,32 @@ class Placement(NamedTuple):
         return describe_placement(len(self.agent_of_rank), gpus, len({node for node, _ in self.seats}))
 
 
+class Demand(NamedTuple):
+    """What to ask of an autoscaler."""
+
+    resource: str
+    amounts: tuple[int, ...]  # each within one node
+    on_separate_nodes: bool
+    avoided: tuple[str, ...]  # nodes' ids
+
+    def __str__(self) -> str:
+        where = f" on {counted(len(self.amounts), 'node')}" if self.on_separate_nodes else ""
+        return counted(sum(self.amounts), self.resource) + where
+
+
+def demand_for(ranks: int, settings: Settings, nodes: Sequence[Node]) -> Demand | None:
+    """For a run that found too few nodes. None if it is tied to named ones."""
+    if settings.on or (settings.nodes or 1) > ranks:
+        return None
+    avoided = tuple(node.id for node in nodes if _is_named(node, settings.exclude))
+    has_gpus = any(node.gpus for node in nodes)
+    if settings.backend == "cpu" or (settings.backend == "auto" and settings.share and not has_gpus):
+        return Demand("CPU", (1,) * (settings.nodes or 1), True, avoided)
+    if settings.share:
+        return Demand("GPU", (1,) * (settings.nodes or 1), True, avoided)
+    return Demand("GPU", tuple(_spread(ranks, [1] * (settings.nodes or ranks))), bool(settings.nodes), avoided)
+
+
 def place(ranks: int, settings: Settings, nodes: Sequence[Node], own_cluster: bool) -> Placement:
     """Refuses a request that the cluster could never meet, however long it waited."""
     nodes = _allowed(nodes, settings)
@@ -43,13 +69,13 @@ def place(ranks: int, settings: Settings, nodes: Sequence[Node], own_cluster: bo
     if not has_gpus:
         where = "This machine" if own_cluster else "The cluster"
         instead = "Leave out --exclusive" if own_cluster and settings.backend == "auto" else "Use --backend cpu"
-        raise PlacementError(f"{where} has no GPU that the run may use. {instead} to check the plan without one.")
+        raise TooFewNodesError(f"{where} has no GPU that the run may use. {instead} to check the plan without one.")
     usable = sorted((node for node in nodes if node.gpus), key=lambda node: (-node.free_gpus, -node.gpus))
     chosen = _choose_gpu_nodes(usable, ranks, settings)
     gpus = sum(node.gpus for node in chosen)
     if gpus < ranks and not may_share:
         sharing = "Leave out --exclusive" if own_cluster else "Use --share"
-        raise PlacementError(
+        raise TooFewNodesError(
             f"The plan needs {ranks} GPUs, and {counted(len(chosen), 'node')} can offer {gpus}. "
             f"{sharing} to let ranks share them, or add GPUs."
         )
@@ -63,19 +89,22 @@ def place(ranks: int, settings: Settings, nodes: Sequence[Node], own_cluster: bo
     return Placement("cuda", tuple(seats))
 
 
-def _allowed(nodes: Sequence[Node], settings: Settings) -> list[Node]:
-    def named(node: Node, names: Sequence[str]) -> bool:
-        return not {name.lower() for name in node.names}.isdisjoint(name.lower() for name in names)
+def _is_named(node: Node, names: Sequence[str]) -> bool:
+    return not {name.lower() for name in node.names}.isdisjoint(name.lower() for name in names)
 
+
+def _allowed(nodes: Sequence[Node], settings: Settings) -> list[Node]:
     for name in settings.on:
-        if not any(named(node, [name]) for node in nodes):
+        if not any(_is_named(node, [name]) for node in nodes):
             hosts = ", ".join(sorted({node.host for node in nodes}))
             raise PlacementError(f"--on {name} names no live node. The hosts are {hosts}.")
     allowed = [
-        node for node in nodes if (not settings.on or named(node, settings.on)) and not named(node, settings.exclude)
+        node
+        for node in nodes
+        if (not settings.on or _is_named(node, settings.on)) and not _is_named(node, settings.exclude)
     ]
     if not allowed:
-        raise PlacementError("--exclude leaves no node to run on. Exclude fewer.")
+        raise TooFewNodesError("--exclude leaves no node to run on. Exclude fewer.")
     return allowed
 
 
@@ -83,7 +112,7 @@ def _first(nodes: list[Node], count: int, ranks: int, having: str) -> list[Node]
     if count > ranks:
         raise PlacementError(f"--nodes {count} is more than the plan's {counted(ranks, 'rank')}. Ask for fewer nodes.")
     if count > len(nodes):
-        raise PlacementError(
+        raise TooFewNodesError(
             f"The run needs {counted(count, 'node')} with {having}, and the cluster has {len(nodes)}. "
             "Start more nodes and give --address, or ask for fewer."
         )

@@ -18,10 +18,10 @@ from orch.db.location import Location
 from orch.db.recording import RunWriter
 from orch.db.service import live_service
 from orch.db.values import JobRequest
-from orch.errors import UsageError
+from orch.errors import TooFewNodesError, UsageError
 from orch.journal_entry import Entry, log_entry
 from orch.orchestrator.following import EventRelay, follow
-from orch.orchestrator.placement import Placement, place
+from orch.orchestrator.placement import Placement, demand_for, place
 from orch.orchestrator.work.interface import Work
 from orch.plans.checker.verdict import refusal
 from orch.records import Run
@@ -86,11 +86,16 @@ class Submitter:
 
         return self._cleanup.enter_context(Cluster(self._address))
 
-    def place(self, ranks: int, settings: Settings) -> Placement:
-        """Refuses a request that the cluster can never meet."""
-        if self._service:
+    def place(self, ranks: int, settings: Settings) -> Placement | None:
+        """Refuses a request that the cluster can never meet. None if the service has yet to get the nodes."""
+        if not self._service:
+            return self._cluster.place(ranks, settings)
+        try:
             return place(ranks, settings, self._service.nodes, not self._service.joined)
-        return self._cluster.place(ranks, settings)
+        except TooFewNodesError:
+            if not (self._service.autoscales and demand_for(ranks, settings, self._service.nodes)):
+                raise
+            return None
 
     def submit(self, work: Work, tags: Sequence[str] = ()) -> int:
         """Returns a run's id, for `collect`. A request that can never work raises, and leaves no run."""
@@ -99,8 +104,9 @@ class Submitter:
             return self._track(create_refused(self.database, new, refusal(new.report)))
         if self.queues and not self._service:
             return self._queue(new, None)
-        work.require_fit(placement := self.place(new.subject.ranks, new.settings))
-        return self._queue(new, placement) if self.queues else self._run_here(work, new, placement)
+        if placement := self.place(new.subject.ranks, new.settings):
+            work.require_fit(placement)
+        return self._run_here(work, new, placement) if placement and not self.queues else self._queue(new, placement)
 
     def _track(self, run_id: int) -> int:
         self._unreported.append(run_id)
@@ -123,8 +129,10 @@ class Submitter:
             () if self._detach else tuple(filter(events.subscribed, events.DOMAINS)),
         )
         run_id = self._track(create_queued(self.database, new, request))
-        if not placement:
+        if not self._service:
             _logger.warning("No service is up, so run %d waits for 'orch up'.", run_id)
+        elif not placement:
+            _logger.warning("Run %d waits for the cluster's autoscaler to start nodes.", run_id)
         elif self._detach:
             _logger.warning("%s: %s.", new.subject.origin, placement.summary())
         return run_id

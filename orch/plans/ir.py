@@ -33,9 +33,9 @@ class Site(NamedTuple):
     source: str = ""  # FILE:LINE, for an op that was made from Python or XML
 
     @classmethod
-    def added(cls, rank: int) -> "Site":
-        """The place of an op that lowering adds."""
-        return cls(rank, -1, 0)
+    def added(cls, rank: int, block: int = -1) -> "Site":
+        """The place of an op that lowering adds, to one of the plan's blocks or to a new one."""
+        return cls(rank, block, 0 if block < 0 else -1)
 
     @classmethod
     def unnumbered(cls, rank: int, source: str) -> "Site":
@@ -43,7 +43,7 @@ class Site(NamedTuple):
         return cls(rank, -1, 0, None, source)
 
     def __str__(self) -> str:
-        if self.block < 0:
+        if self.block < 0 or self.op < 0:
             return f"rank {self.rank}, a step that orch added"
         inner = "" if self.inner is None else f".{self.inner}"
         source = self.source and f"{self.source}, "
@@ -81,7 +81,7 @@ class Counter(NamedTuple):
     """One end of a link, a semaphore or a barrier. It lives on `owner`, and `sender` adds to it."""
 
     owner: int
-    kind: str  # memory, port, semaphore, barrier, or island for the barrier around a launch
+    kind: str  # memory, port, semaphore, barrier, or island for a barrier that lowering adds
     sender: int
     number: int
 
@@ -89,7 +89,7 @@ class Counter(NamedTuple):
         if self.kind in ("semaphore", "barrier"):
             return f"{self.kind} {self.number} of rank {self.owner}"
         if self.kind == "island":
-            return f"rank {self.sender} to reach the barrier around the launch"
+            return f"rank {self.sender} to reach its island's barrier"
         return f"a signal from rank {self.sender} ({self.kind} link {self.number} between them)"
 
 

@@ -9,6 +9,7 @@ from importlib import metadata, util
 
 import orch
 from orch.errors import ResourceError
+from orch.extras import install_advice, this_machine
 from orch.runtime import nvml
 
 _PACKAGES = {
@@ -30,8 +31,8 @@ def require_cupy() -> None:
     if not nvml.visible_gpu_count():
         raise ResourceError(f"{socket.gethostname()} has no NVIDIA GPU, and this needs one.")
     raise ResourceError(
-        f"{socket.gethostname()} has a GPU, but CuPy or cuda-bindings is missing there. In orch's source folder, run "
-        f'pip install ".[cuda{min(13, nvml.driver_cuda_major())}]", or use --backend cpu.'
+        f"{socket.gethostname()} has a GPU, but CuPy or cuda-bindings is missing there. "
+        f"{install_advice(this_machine())}. Or use --backend cpu."
     )
 
 

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import takewhile
+from pathlib import Path
 
 import pynvml
+from msgspec.structs import replace
 
 from orch.errors import ResourceError
 from orch.records import Gpu
@@ -26,6 +28,8 @@ def visible_gpu_count() -> int:
             present: int = pynvml.nvmlDeviceGetCount()
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return 0
+    except pynvml.NVMLError_NoPermission:  # in a container, where CUDA may still work
+        present = len(list(Path("/dev").glob("nvidia[0-9]*")))
     except pynvml.NVMLError as error:
         raise ResourceError(
             f"The NVIDIA driver is installed but fails: {error}. Fix it until nvidia-smi works, or use --backend cpu."
@@ -41,22 +45,11 @@ def visible_gpu_count() -> int:
     return len(list(takewhile(is_device, map(str.strip, visible.split(",")))))
 
 
-def driver_cuda_major() -> int:
-    with nvml_opened():
-        return int(pynvml.nvmlSystemGetCudaDriverVersion()) // 1000
-
-
-def describe_gpu(pci_bus_id: str) -> Gpu:
-    """CUDA and NVML number devices differently, so a GPU is found by its bus id."""
-    with nvml_opened():
-        handle = pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
-        try:
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-        except pynvml.NVMLError_NotSupported:  # a GPU that shares the host's memory
-            memory = 0
-        return Gpu(
-            pynvml.nvmlDeviceGetName(handle),
-            pynvml.nvmlDeviceGetUUID(handle),
-            memory,
-            pynvml.nvmlSystemGetDriverVersion(),
-        )
+def completed(gpu: Gpu) -> Gpu:
+    """What CUDA says of a GPU, with whatever NVML is willing to add. It refuses much in containers and under MIG."""
+    with suppress(pynvml.NVMLError), nvml_opened():
+        gpu = replace(gpu, driver=pynvml.nvmlSystemGetDriverVersion())
+        handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+        gpu = replace(gpu, model=pynvml.nvmlDeviceGetName(handle))
+        gpu = replace(gpu, memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+    return gpu

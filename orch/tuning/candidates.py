@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from orch.errors import UsageError
-from orch.plans.algorithms import algorithms_for, new_plan, usually_in_place
+from orch.plans.algorithms import algorithms_for, most_ranks, new_plan, usually_in_place
 from orch.plans.ir import Plan
 from orch.plans.layout import PACKET_DATA_BYTES, UNIT, round_up
 from orch.settings import Geometry
@@ -44,12 +44,14 @@ def label_of(collective: str, algo: str, inplace: bool) -> str:
 def built_ins(collective: str, ranks: int, nodes: int, root: int, inplace: bool | None) -> dict[str, Plan]:
     """All in one form, so that they do the same job."""
     inplace = usually_in_place(collective) if inplace is None else inplace
+    even = nodes > 1 and ranks % nodes == 0
+    fitting = {"hierarchical": even, "onehop": even and nodes > 2}  # on two nodes they are one plan
+    names = [name for name in algorithms_for(collective) if fitting.get(name, ranks <= most_ranks(collective, name))]
     return {
         label_of(collective, name, inplace): new_plan(
-            collective, ranks, name, nodes if name == "hierarchical" else None, root=root, inplace=inplace
+            collective, ranks, name, nodes if even else None, root=root, inplace=inplace
         )
-        for name in algorithms_for(collective)
-        if name != "hierarchical" or (nodes > 1 and ranks % nodes == 0)
+        for name in names or ["direct"]  # which then says why it cannot be built
     }
 
 

@@ -4,11 +4,12 @@ import functools
 from collections import Counter as Tally
 from typing import NamedTuple
 
-from orch.plans.algorithms import algorithms_for, new_plan, single_rank_plan, usually_in_place
+from orch.plans.algorithms import algorithms_for, most_ranks, new_plan, single_rank_plan, usually_in_place
 from orch.plans.collectives import COLLECTIVES
 from orch.plans.ir import USER_BUFFERS, Buffer, Plan
 from orch.settings import Geometry
 from orch.tuning.candidates import Candidate, Space, candidate, candidates, label_of, matches
+from orch.tuning.crossing import cheapest
 
 _ONE_ROUND_OF_PACKETS = 192 << 10  # the most bytes that a rank sends to all its peers
 _ONE_ROUND_OF_LOADS = 2 << 20  # the most that it loads from them
@@ -16,6 +17,7 @@ _PACKETS_UP_TO = 128 << 10  # they save two handshakes, and double the bytes
 _PACKETS_TO_SAVE_COPIES = 512 << 10
 _SHORT, _LONG = 16 << 10, 4 << 20
 _MOST_BLOCKS, _BLOCKS_ON_A_GPU = 32, 128
+_MOST_RANKS_TO_TRY_FLAT = 16  # beside a two-level plan. They take long to build, and send many messages.
 _built_in = functools.cache(new_plan)
 
 
@@ -51,23 +53,39 @@ class Situation(NamedTuple):
 def untuned_choice(call: Situation, pattern: str | None = None) -> Candidate:
     if call.ranks == 1:
         return candidate("copy", plan := single_rank_plan(call.collective), _geometry(call, plan))
-    available, plans = algorithms_for(call.collective), {}
-    for name in (name for name in dict.fromkeys([*_preferred(call), "direct", *available]) if name in available):
-        inplace = call.form(name in ("oneshot", "twoshot", "packet")) and (name != "pull" or bool(call.inplace))
-        plan = plans[name] = _built_in(
-            call.collective, call.ranks, name, call.even_nodes, root=call.root, inplace=inplace
-        )
+    available = algorithms_for(call.collective)
+    plans: dict[str, Plan] = {}
+    preferred = _preferred(call) if len(set(call.islands)) == 1 else [_cheapest_across_islands(call)]
+    for name in (name for name in dict.fromkeys([*preferred, "direct", *available]) if name in available):
+        if plans and call.ranks > most_ranks(call.collective, name):
+            continue
+        plan = plans[name] = _built_for(call, name)
         geometry = _geometry(call, plan)
         if matches(candidate(name, plan, geometry).name, pattern):
-            return candidate(label_of(call.collective, name, inplace), plan, geometry, call.ranks_per_gpu is not None)
+            label = label_of(call.collective, name, plan.inplace)
+            return candidate(label, plan, geometry, call.ranks_per_gpu is not None)
     return candidates(plans, Space(pattern=pattern), 1)[0]
 
 
+def _built_for(call: Situation, name: str) -> Plan:
+    inplace = call.form(name in ("oneshot", "twoshot", "packet")) and (name != "pull" or bool(call.inplace))
+    return _built_in(call.collective, call.ranks, name, call.even_nodes, root=call.root, inplace=inplace)
+
+
+def _cheapest_across_islands(call: Situation) -> str:
+    available, names = algorithms_for(call.collective), []
+    if call.even_nodes and "hierarchical" in available:
+        names += ["hierarchical"] + ["onehop"] * (call.even_nodes > 2)
+    if not names or call.ranks <= _MOST_RANKS_TO_TRY_FLAT:
+        names += ["direct"] + ["oneshot", "twoshot", "packet"] * (call.size <= _PACKETS_TO_SAVE_COPIES)
+    plans = {name: _built_for(call, name) for name in names if name in available}
+    best = cheapest(plans.values(), call.islands, call.size, call.reachable)
+    return next(name for name, plan in plans.items() if plan is best)
+
+
 def _preferred(call: Situation) -> list[str]:
-    """Names that the collective lacks are passed over."""
+    """Within one island. Names that the collective lacks are passed over."""
     collective, peers = COLLECTIVES[call.collective], call.ranks - 1
-    if len(set(call.islands)) > 1:
-        return ["hierarchical"] * bool(call.even_nodes) + ["twoshot", "packet"] * (call.size <= _PACKETS_UP_TO)
     reads_peers, stores_to_peers = (buffer in call.reachable for buffer in USER_BUFFERS)
     packets_up_to = _PACKETS_UP_TO if call.reachable == collective.sides_of_every_rank else _PACKETS_TO_SAVE_COPIES
     if call.collective == "allreduce":
@@ -84,8 +102,11 @@ def _preferred(call: Situation) -> list[str]:
 
 def _geometry(call: Situation, plan: Plan) -> Geometry:
     """Few, since each is compiled by itself. Idle threads and blocks slow a short launch."""
-    if call.size <= _SHORT:
-        return Geometry(256)
-    widest = max(Tally(block.rank for block in plan.blocks).values())
-    blocks = min(_MOST_BLOCKS, _BLOCKS_ON_A_GPU // (call.ranks_per_gpu or 1))
-    return Geometry(1024 if call.size >= _LONG else 512, max(1, blocks // widest))
+    threads = 256 if call.size <= _SHORT else 1024 if call.size >= _LONG else 512
+    return Geometry(threads, filling_split(plan, call.size, call.ranks_per_gpu or 1))
+
+
+def filling_split(plan: Plan, size: int, ranks_per_gpu: int) -> int:
+    """One block moves about 50 GB/s, so a GPU's links need ten or more. This gives it from 17 to 32."""
+    widest = max(Tally(block.rank for block in plan.blocks).values(), default=1)
+    return 1 if size <= _SHORT else max(1, min(_MOST_BLOCKS, _BLOCKS_ON_A_GPU // ranks_per_gpu) // widest)

@@ -1,5 +1,6 @@
 """Checks and times programs on an agent's GPU."""
 
+import copy
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -8,15 +9,17 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 import cupy
-from cupy.cuda import nvrtc, runtime
+from cupy.cuda import nvrtc
 from msgspec.structs import replace
 
 from orch.agents.cuda.bench import CudaBench, buffer_lengths
+from orch.agents.cuda.nccl_log import NcclLog
 from orch.agents.cuda.stamps import StampBuffers
 from orch.agents.pattern import Pattern
 from orch.agents.stamp_reading import Stamps
 from orch.dtypes import DATA_TYPES
 from orch.errors import ResourceError, UnsupportedError
+from orch.extras import install_advice, this_machine
 from orch.plans.ir import USER_BUFFERS
 from orch.plans.layout import Layout
 from orch.plans.lowering.program import Program
@@ -39,28 +42,38 @@ def _nvrtc_version() -> str:
     try:
         return ".".join(map(str, nvrtc.getVersion()))
     except RuntimeError as error:
-        raise ResourceError(
-            f"NVRTC is missing on {socket.gethostname()}. In orch's source folder, run "
-            f'pip install ".[cuda{runtime.runtimeGetVersion() // 1000}]".'
-        ) from error
+        raise ResourceError(f"NVRTC is missing on {socket.gethostname()}. {install_advice(this_machine())}.") from error
 
 
 class CudaBackend:
     """Freeing is collective, so after an unforeseen error the memory is left to die with the agent."""
 
-    def __init__(self, transport: Transport, node: str, with_nccl: bool) -> None:
+    def __init__(self, transport: Transport, node: str) -> None:
+        self.versions = {"cupy": cupy.__version__, "nvrtc": _nvrtc_version()}
         with explained_cuda_errors():
             self.group = CudaGroup(transport, node)
-        self.gpu: Gpu | None = nvml.describe_gpu(self.group.own.pci_bus_id)
-        self.islands = self.group.islands
-        self.versions = {"cupy": cupy.__version__, "nvrtc": _nvrtc_version()}
+        self.gpu: Gpu | None = nvml.completed(self.group.gpu)
+        self.islands, self.peer_notes = self.group.islands, self.group.peer_notes
         self.nccl_settings: dict[str, str] = {}
+        self._nccl_log: NcclLog | None = None
+        self._compiled: dict[tuple[int, str, Geometry], CompiledProgram] = {}
+
+    def connect(self, with_nccl: bool) -> None:
         if with_nccl or len(set(self.islands)) > 1:
+            self._nccl_log = log = NcclLog()
             self.group.nccl()
             major, rest = divmod(nccl_library().get_version(), 10000)
             self.versions["nccl"] = f"{major}.{rest // 100}.{rest % 100}"
-            self.nccl_settings = nccl_environment()
-        self._compiled: dict[tuple[int, str, Geometry], CompiledProgram] = {}
+            self.nccl_settings = dict(sorted(nccl_environment().items() - log.variables.items()))
+
+    def among(self, agents: Sequence[int], transport: Transport) -> "CudaBackend":
+        part = copy.copy(self)
+        part.group, part._compiled = self.group.among(agents, transport), {}
+        return part
+
+    def forward_log(self) -> None:
+        if self._nccl_log:
+            self._nccl_log.forward()
 
     def _compile(self, program: Program, dtype: str, geometry: Geometry) -> CompiledProgram:
         key = id(program), dtype, geometry  # the entry keeps the program alive, so its id stays its own

@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from orch import progress
 from orch.agents.measure import Mismatch
 from orch.agents.pattern import POISON, Pattern
 from orch.kernels.render import render_pattern
@@ -28,6 +29,7 @@ _GUARD = 0xA5
 _THREADS = 256
 _MOST_BLOCKS = 2048
 _UNRELATED_LAUNCHES, _UNRELATED_SAMPLES = 200, 9  # long enough that the GPU sets the pace, and not the host
+_REPLAYS_AHEAD = 32  # too few to fill the stream's queue, where the host would wait without watching NCCL
 _LEAST_MICROSECONDS = 0.001  # noise can make a difference of two times negative
 
 
@@ -149,10 +151,13 @@ class CudaBench:
         events = [cupy.cuda.Event() for _ in range(samples + 1)]
         barrier(self._group.transport)
         # The first replay is not timed: it absorbs the agents' skew, and lets the host run ahead.
-        for event in events:
-            graph.launch(self._stream)
-            event.record(self._stream)
-        self._stream.synchronize()
+        for position in range(len(events) + _REPLAYS_AHEAD):
+            if position < len(events):
+                graph.launch(self._stream)
+                events[position].record(self._stream)
+            if position >= _REPLAYS_AHEAD:
+                self._stream.await_event(events[position - _REPLAYS_AHEAD])
+                progress.advance()
         del graph  # NCCL cannot shut down while a graph holds its work, as a traceback's frame would
         self._finish()
         return [cupy.cuda.get_elapsed_time(start, end) * 1000 / launches for start, end in pairwise(events)]

@@ -5,7 +5,7 @@ from orch.cli.output import print_json, say
 
 
 def doctor(as_json: Json = False) -> int:
-    """Test the database, Ray, and every node's versions and GPUs.
+    """Test the database, Ray, every node, and the path between each two GPUs.
 
     \b
     Examples:

@@ -20,10 +20,10 @@ Output = Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="The
 
 def new(
     collective: Annotated[str, typer.Argument(metavar="COLLECTIVE", help="Such as allreduce. See 'orch plan algos'.")],
-    gpus: Annotated[int, typer.Option(metavar="N", help="The number of ranks, from 2 to 64.")],
+    gpus: Annotated[int, typer.Option(metavar="N", help="The number of ranks, from 2 to 256.")],
     output: Output,
     algo: Annotated[str | None, typer.Option(metavar="A", help="One of 'orch plan algos'. Default: direct.")] = None,
-    nodes: Annotated[int | None, typer.Option(metavar="N", help="The nodes of a hierarchical allreduce.")] = None,
+    nodes: Annotated[int | None, typer.Option(metavar="N", help="Build it for N equal nodes.")] = None,
     root: Root = None,
     inplace: InPlace = None,
 ) -> None:
@@ -34,9 +34,11 @@ def new(
       orch plan new allreduce --gpus 8 --algo twoshot -o plan.json
       orch plan new allreduce --gpus 16 --nodes 2 -o plan.json
     """
+    from orch.loading.naming import warn_of_idle_nodes
     from orch.plans.algorithms import new_plan
 
     plan = new_plan(collective, gpus, algo, nodes, root=root or 0, inplace=inplace)
+    warn_of_idle_nodes(plan, nodes, was_built=True)
     _write(output, plan.source, plan.name)
 
 

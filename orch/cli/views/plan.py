@@ -1,9 +1,10 @@
-"""How a plan's summary looks in the terminal."""
+"""How a plan's summary and its cost look in the terminal."""
 
 from orch.analysis.plan_summary import PlanSummary
 from orch.cli.output import print_table, say
-from orch.phrases import counted
+from orch.phrases import counted, figure
 from orch.sizes import format_size
+from orch.tuning.cost import Cost
 
 
 def print_summary(summary: PlanSummary) -> None:
@@ -33,3 +34,27 @@ def print_summary(summary: PlanSummary) -> None:
         width = max((len(source or "") for source in sources), default=0)
         for position, (op, source) in enumerate(zip(ops, sources, strict=True)):
             say(f"  {position:>3}  {(source or '').ljust(width and width + 2)}{op}")
+
+
+def print_cost(cost: Cost, link_gbps: float, network_gbps: float) -> None:
+    def row(where: str, sent: int, least: int, received: int) -> list[str | None]:
+        return [where, f"{sent:,}", f"{least:,}", f"{sent / least:.2f}" if least else None, f"{received:,}"]
+
+    say(f"{cost.plan} at {format_size(cost.size_bytes)}: {cost.ranks} GPUs on {counted(cost.nodes, 'node')}")
+    say()
+    print_table(
+        ["most bytes of one GPU", "sent", "least possible", "ratio", "received"],
+        [
+            row("within its node", cost.link_bytes, cost.least_link_bytes, cost.link_bytes_received),
+            row("over the network", cost.network_bytes, cost.least_network_bytes, cost.network_bytes_received),
+        ],
+        align="<>>>>",
+    )
+    say()
+    work = f"{counted(cost.kernels, 'kernel')} and {counted(cost.exchanges, 'exchange')}"
+    say(f"Waiting:    {counted(cost.rounds, 'round')}, in {work}")
+    say(f"Workspace:  {cost.workspace_bytes:,} bytes, {cost.workspace_bytes / cost.size_bytes:.3g} times the message")
+    limits = {"links": f"the links, at {link_gbps:g} GB/s", "network": f"the network, at {network_gbps:g} GB/s"}
+    say(f"Bottleneck: {limits.get(cost.bottleneck, cost.bottleneck)}")
+    say(f"Time:       at least {figure(cost.least_time_us)} us")
+    say("These are bounds, not predictions: every round and every kernel adds its latency.")

@@ -198,6 +198,7 @@ class PreparedCalls:
         rooms = [room for rooms in self._rooms.values() for room in rooms]
         self._rooms, self._calls = {}, {}
         self._group.device.synchronize()
+        self._group.stream.synchronize()  # raises if NCCL has failed
         for room in rooms:
             room.executor.raise_if_gave_up()
         for room in rooms:

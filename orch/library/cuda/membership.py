@@ -1,5 +1,6 @@
 """A rank's place in a group that formed over NCCL alone."""
 
+import logging
 from contextlib import suppress
 
 import cupy
@@ -9,6 +10,7 @@ from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import explained_cuda_errors
 from orch.runtime.cuda.nccl_transport import NcclTransport, within
 
+_logger = logging.getLogger(__name__)
 _SHUTDOWN_SECONDS = 5
 
 
@@ -20,6 +22,8 @@ class Membership:
             self.transport = NcclTransport(rank, size, unique_id, deadline_s)
             self.group = CudaGroup(self.transport, node, self.transport.nccl)
             self.token = cupy.empty(1, "int32")  # a barrier is an allreduce of this
+        for note in self.group.peer_notes:
+            _logger.warning("Rank %d: %s", rank, note)
         self.calls = PreparedCalls(self.group, deadline_s)
 
     def leave(self) -> None:

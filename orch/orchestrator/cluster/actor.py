@@ -5,16 +5,20 @@ import os
 import queue
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from logging.handlers import QueueHandler
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 import ray
 
+from orch import progress
 from orch.agents.agent import Agent
+from orch.agents.measure import Measurement
 from orch.errors import OrchError
+from orch.plans.lowering.program import Program
 from orch.runtime.installation import installed_versions
+from orch.settings import Settings
 from orch.tracing.events import Event
 
 T = TypeVar("T")
@@ -37,8 +41,8 @@ class Reply(Generic[T]):
 
 
 class RayTransport:
-    def __init__(self, index: int, peers: list[Any], mailbox: "Mailbox") -> None:
-        self.index, self.size = index, len(peers)
+    def __init__(self, index: int, peers: list[Any], mailbox: "Mailbox", topic: Hashable = None) -> None:
+        self.index, self.size, self._topic = index, len(peers), topic
         self._peers, self._mailbox = peers, mailbox
         self._round = 0
 
@@ -47,30 +51,35 @@ class RayTransport:
         self._round += 1
         for agent, (peer, parcel) in enumerate(zip(self._peers, parcels, strict=True)):
             if agent == self.index:
-                self._mailbox.put((self._round, agent), parcel)
+                self._mailbox.put((self._topic, self._round, agent), parcel)
             else:
-                peer.deliver.remote((self._round, self.index), parcel)
-        return [self._mailbox.take((self._round, sender)) for sender in range(self.size)]
+                peer.deliver.remote((self._topic, self._round, self.index), parcel)
+        return [self._mailbox.take((self._topic, self._round, sender)) for sender in range(self.size)]
+
+    def among(self, agents: Sequence[int]) -> "RayTransport":
+        """For some of the agents, this one included. Each of them makes its own at the same point."""
+        peers = [self._peers[agent] for agent in agents]
+        return RayTransport(agents.index(self.index), peers, self._mailbox, tuple(agents))
 
 
 class Mailbox:
     def __init__(self) -> None:
-        self._parcels: dict[tuple[int, int], Any] = {}
+        self._parcels: dict[Hashable, Any] = {}
         self._arrival = threading.Condition()
 
-    def put(self, label: tuple[int, int], parcel: object) -> None:
+    def put(self, label: Hashable, parcel: object) -> None:
         with self._arrival:
             self._parcels[label] = parcel
             self._arrival.notify()
 
-    def take(self, label: tuple[int, int]) -> Any:
+    def take(self, label: Hashable) -> Any:
         with self._arrival:
             self._arrival.wait_for(lambda: label in self._parcels)
             return self._parcels.pop(label)
 
 
 class AgentActor:
-    """Runs with two threads, so that parcels arrive while the agent works."""
+    """Runs with two threads, so that parcels and questions arrive while the agent works."""
 
     def __init__(self, log_level: int) -> None:
         self._mailbox = Mailbox()
@@ -80,8 +89,11 @@ class AgentActor:
         logger.setLevel(log_level)
         logger.addHandler(QueueHandler(self._log))
 
-    def deliver(self, label: tuple[int, int], parcel: object) -> None:
+    def deliver(self, label: Hashable, parcel: object) -> None:
         self._mailbox.put(label, parcel)
+
+    def pulse(self) -> progress.Pulse:
+        return progress.pulse()
 
     def call(self, work: Callable[["AgentActor"], T]) -> Reply[T]:
         """The driver's one way in. An error of orch's is returned, so that the log and the events come with it."""
@@ -90,6 +102,8 @@ class AgentActor:
             outcome = work(self)
         except OrchError as error:
             outcome = error
+        if self._agent:
+            self._agent.backend.forward_log()
         log = [self._log.get() for _ in range(self._log.qsize())]
         return Reply(outcome, log, self._agent.take_events() if self._agent else [])
 
@@ -107,7 +121,15 @@ class AgentActor:
         # Ray hides the peers' GPUs, which IPC needs. CUDA has not started yet, so this still counts.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible_gpus)
         node = ray.get_runtime_context().get_node_id()
-        self._agent = Agent(backend, RayTransport(index, peers, self._mailbox), node, with_nccl)
+        self._transport = RayTransport(index, peers, self._mailbox)
+        self._agent = Agent(backend, self._transport, node, with_nccl)
+
+    def measure_among(
+        self, agents: Sequence[int], program: Program, size: int, settings: Settings, deadline_s: float
+    ) -> Measurement:
+        agent = self.agent.among(agents, self._transport.among(agents))
+        agent.load(program)
+        return agent.measure(program.plan.digest, size, settings, deadline_s)
 
 
 class Pending(Generic[T]):

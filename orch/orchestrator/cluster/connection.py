@@ -5,6 +5,8 @@ import os
 import signal
 import socket
 import threading
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
 from urllib.parse import urlsplit
@@ -14,10 +16,11 @@ os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
 
 import ray
 
-from orch.errors import ResourceError, UsageError
+from orch.errors import ResourceError, TooFewNodesError, UsageError
 from orch.orchestrator.cluster import ray_internals
+from orch.orchestrator.cluster.autoscaling import once_grown
 from orch.orchestrator.cluster.private_ray import LOOPBACK, OBJECT_STORE_BYTES, private_ray
-from orch.orchestrator.placement import Placement, place
+from orch.orchestrator.placement import Placement, demand_for, place
 from orch.records import Node
 from orch.runtime import nvml
 from orch.runtime.installation import require_cupy
@@ -25,6 +28,7 @@ from orch.settings import Settings
 
 _logger = logging.getLogger(__name__)
 _CONNECT_SECONDS = 10
+_FIRST_REPORT_SECONDS = 8  # of the autoscaler of a cluster that has only just started
 
 
 class Cluster:
@@ -61,11 +65,30 @@ class Cluster:
             if node["Alive"]
         ]
 
-    def place(self, ranks: int, settings: Settings) -> Placement:
-        placement = place(ranks, settings, self.nodes(settings.backend != "cpu"), self.owned)
+    def place(self, ranks: int, settings: Settings, check: Callable[[], None] = lambda: None) -> Placement:
+        """An autoscaling cluster is first grown, if need be. `check` is called while that takes."""
+
+        def on_live_nodes() -> Placement:
+            return place(ranks, settings, self.nodes(settings.backend != "cpu"), self.owned)
+
+        try:
+            placement = on_live_nodes()
+        except TooFewNodesError:
+            if not (self.autoscales() and (demand := demand_for(ranks, settings, self.nodes()))):
+                raise
+            placement = once_grown(on_live_nodes, demand, settings.timeout, check)
         if placement.backend == "cuda" and self.owned:
             require_cupy()
         return placement
+
+    def autoscales(self) -> bool:
+        if self.owned:
+            return False
+        self.connect()
+        deadline = time.monotonic() + _FIRST_REPORT_SECONDS
+        while (answer := ray_internals.has_autoscaler()) is None and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return bool(answer)
 
     def endpoints(self) -> tuple[str, str, str]:
         """The addresses of the cluster, its dashboard and its metrics, if its head node is this machine."""

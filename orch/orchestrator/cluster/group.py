@@ -5,7 +5,7 @@ import math
 import shlex
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -22,11 +22,12 @@ from orch.errors import FaultError, NodeLeftError, OrchError, ResourceError
 from orch.journal_entry import Entry
 from orch.orchestrator.cluster import ray_internals
 from orch.orchestrator.cluster.actor import AgentActor, Pending
+from orch.orchestrator.cluster.stalls import StallWatch, stall_error
 from orch.orchestrator.journal import Journal
 from orch.orchestrator.placement import Placement
 from orch.phrases import counted, listed
 from orch.plans.ir import Plan
-from orch.plans.lowering.program import Topology
+from orch.plans.lowering.program import Program, Topology
 from orch.runtime.installation import installed_versions, version_conflicts
 from orch.settings import Settings
 from orch.tracing import events
@@ -34,9 +35,9 @@ from orch.tracing import events
 T = TypeVar("T")
 P = ParamSpec("P")
 _logger = logging.getLogger(__name__)
-WAIT_DEADLINE_SECONDS = 30  # for one wait in a kernel, unless the run has a timeout
-_SETUP_SECONDS = 180
-_LEAST_SETUP_SECONDS = 60  # a short --timeout is meant for the plan, and starting Python can take longer
+_WAIT_DEADLINE_SECONDS = 30  # for one wait in a kernel, unless the run has a timeout
+_LEAST_SETUP_SECONDS = 60  # a short timeout is meant for the plan, and starting Python can take longer
+_LAST_WORDS_SECONDS = 2
 _REPORTING_SECONDS = 5  # past a timeout, for an agent to say who waited for what
 _CLOCK_READINGS = 10
 _PROFILE_SECONDS = 120
@@ -47,19 +48,25 @@ _QUIET_WAIT_SECONDS = 5
 class Limit(NamedTuple):
     deadline: float
     error: OrchError  # for the agents that have not answered by then
+    watches_progress: bool = True
 
 
 class AgentGroup:
     def __init__(
-        self, actors: list[Any], placement: Placement, with_nccl: bool, patience_s: float | None, journal: Journal
+        self,
+        actors: list[Any],
+        placement: Placement,
+        with_nccl: bool,
+        patience_s: float | None,
+        stall_s: float,
+        journal: Journal,
     ) -> None:
         """Forms the group, with its agents ordered by node and device."""
-        self._journal = journal
-        self._step_limit_s = max(_SETUP_SECONDS, patience_s) if patience_s else math.inf
+        self._journal, self._stall_s, self._actors = journal, stall_s, actors
         self._names = [f"agent {agent} on {node.host}" for agent, (node, _) in enumerate(placement.seats)]
-        allowed = max(_LEAST_SETUP_SECONDS, patience_s) if patience_s else _SETUP_SECONDS
-        limit = Limit(time.monotonic() + allowed, FaultError(f"The agents' set-up took over {allowed:g} s"))
-        locations = self._gather([Pending(actor, AgentActor.locate) for actor in actors], limit)
+        allowed = max(_LEAST_SETUP_SECONDS, min(patience_s or math.inf, stall_s))
+        limit = Limit(time.monotonic() + allowed, FaultError(f"The agents' set-up took over {allowed:g} s"), False)
+        locations = self._gather({j: Pending(actor, AgentActor.locate) for j, actor in enumerate(actors)}, limit)
         self._locations = locations
         machines = {"this machine": installed_versions()} | {
             f"{location.host} (node {location.node[:8]})": location.versions for location in locations
@@ -77,10 +84,13 @@ class AgentGroup:
             nearby = [gpu for peer, _ in located if peer.node == own.node for gpu in peer.gpu_ids]
             visible = list(dict.fromkeys(own.gpu_ids + nearby))
             starts.append(Pending(actor, AgentActor.start, placement.backend, with_nccl, index, self._actors, visible))
-        self._gather(starts, limit)
-        described = self.call_within(limit, Agent.describe)
+        self._gather(dict(enumerate(starts)), limit)
+        described = self.call_within(limit, Agent.connect)
         self.topology = Topology(placement.agent_of_rank, tuple(agent.island for agent in described))
         self.agents = [replace(agent, ranks=tuple(self.topology.ranks_of(j))) for j, agent in enumerate(described)]
+        self.peer_notes = list(dict.fromkeys(note for agent in described for note in agent.peer_notes))
+        for note in self.peer_notes:
+            journal.warn(note)
 
     def call(self, method: Callable[Concatenate[Agent, P], T], *arguments: P.args, **keywords: P.kwargs) -> list[T]:
         """Calls a method of every `Agent`. The first failure is raised at once, so that no peer's wait hides it."""
@@ -92,7 +102,13 @@ class AgentGroup:
         def on_agent(remote: AgentActor) -> T:
             return method(remote.agent, *arguments, **keywords)
 
-        return self._gather([Pending(actor, on_agent) for actor in self._actors], limit)
+        return self._gather({j: Pending(actor, on_agent) for j, actor in enumerate(self._actors)}, limit)
+
+    def patience(self, limit_s: float | None, is_proven: bool) -> float:
+        """For one wait in a kernel. In a proven plan only a lost peer can hold that up, which is no deadlock."""
+        if is_proven and len(self._actors) > 1:
+            return limit_s or self._stall_s + _WAIT_DEADLINE_SECONDS
+        return min(limit_s or _WAIT_DEADLINE_SECONDS, 0.8 * self._stall_s)
 
     def measure(
         self, plan: Plan, size: int, settings: Settings, patience_s: float, limit_s: float | None
@@ -105,6 +121,18 @@ class AgentGroup:
         limit = Limit(deadline, ResourceError(f"the --timeout of {settings.timeout or 0:g} s has passed"))
         return self.call_within(limit, Agent.measure, plan.digest, size, settings, patience_s)
 
+    def measure_pairs(
+        self, programs: Mapping[tuple[int, int], Program], size: int, settings: Settings, patience_s: float
+    ) -> dict[tuple[int, int], Measurement]:
+        """Each program of two ranks on its own pair of agents, side by side."""
+        calls = {
+            agent: Pending(self._actors[agent], AgentActor.measure_among, pair, program, size, settings, patience_s)
+            for pair, program in programs.items()
+            for agent in pair
+        }
+        measured = dict(zip(sorted(calls), self._gather(calls), strict=True))
+        return {pair: measured[pair[0]] for pair in programs}
+
     def clock_offsets(self) -> list[tuple[int, int]]:
         """For each agent, what to add to its host's clock to get this one's, and the most that this can be off by."""
         by_node = {}
@@ -113,7 +141,7 @@ class AgentGroup:
                 readings = []
                 for _ in range(_CLOCK_READINGS):
                     before = time.time_ns()
-                    (theirs,) = self._gather([Pending(actor, lambda _: time.time_ns())], first_agent=index)
+                    (theirs,) = self._gather({index: Pending(actor, lambda _: time.time_ns())})
                     half = (time.time_ns() - before) // 2
                     readings.append((before + half - theirs, half))
                 by_node[agent.node] = min(readings, key=lambda reading: reading[1])
@@ -144,20 +172,31 @@ class AgentGroup:
     def software(self) -> str:
         return listed(self.agents[0].software)
 
-    def _gather(self, calls: Sequence[Pending[T]], limit: Limit | None = None, first_agent: int = 0) -> list[T]:
-        stuck = FaultError(f"A short step took over {self._step_limit_s:g} s")
-        deadline, late = limit or Limit(time.monotonic() + self._step_limit_s, stuck)
-        pending = {call.reference: agent for agent, call in enumerate(calls, first_agent)}
-        values = {}
+    def _gather(self, calls: Mapping[int, Pending[T]], limit: Limit | None = None) -> list[T]:
+        """By agent."""
+        pending = {call.reference: agent for agent, call in calls.items()}
+        watch, values = StallWatch(self._actors, self._stall_s), {}
         while pending:
             self._journal.check()
             finished, _ = ray.wait(list(pending), timeout=_POLL_SECONDS)
             for agent in map(pending.pop, finished):
-                values[agent] = self._value(calls[agent - first_agent], self._names[agent])
-            if pending and time.monotonic() > deadline:
+                values[agent] = self._value(calls[agent], self._names[agent])
+            if pending and limit and time.monotonic() > limit.deadline:
+                self._hear_last_words()
                 busy = ", ".join(self._names[agent] for agent in pending.values())
-                raise type(late)(f"{late}, with {busy} still at work.")
+                raise type(limit.error)(f"{limit.error}, with {busy} still at work.")
+            if pending and (not limit or limit.watches_progress) and watch.has_stalled(pending.values()):
+                raise stall_error(self._stall_s, self._names, self._hear_last_words(), watch.pulses)
         return [values[agent] for agent in sorted(values)]
+
+    def _hear_last_words(self) -> list[int]:
+        """Collects the logs of agents that are about to be killed. Returns those that do not answer."""
+        calls = [Pending(actor, lambda _: None) for actor in self._actors]
+        ready, _ = ray.wait([call.reference for call in calls], num_returns=len(calls), timeout=_LAST_WORDS_SECONDS)
+        for call, name in zip(calls, self._names, strict=True):
+            if call.reference in ready:
+                self._value(call, name)
+        return [agent for agent, call in enumerate(calls) if call.reference not in ready]
 
     def _value(self, call: Pending[T], name: str) -> T:
         try:
@@ -186,6 +225,7 @@ def agent_group(
     with_nccl: bool = False,
     profile: str | None = None,
     journal: Journal | None = None,
+    stall_s: float = Settings().stall_timeout,
 ) -> Iterator[AgentGroup]:
     """Takes all the run's GPUs at once, waiting up to `patience_s` for them. See `Agent` for `with_nccl`.
 
@@ -210,7 +250,7 @@ def agent_group(
             ).remote(logging.getLogger("orch").getEffectiveLevel())
             cleanup.callback(ray.kill, actor)
             actors.append(actor)
-        yield AgentGroup(actors, placement, with_nccl, patience_s, journal)
+        yield AgentGroup(actors, placement, with_nccl, patience_s, stall_s, journal)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Every private name of Ray's that orch relies on. A test fails when one moves, and pyproject.toml pins the version."""
 
 import functools
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +12,13 @@ from ray._private import ray_constants
 from ray._private.state import available_resources_per_node
 from ray._private.worker import get_dashboard_url
 from ray._raylet import AuthenticationTokenLoader
+from ray.autoscaler.v2.utils import is_autoscaler_v2
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 HEAD_RESOURCE = "node:__internal_head__"
 RAY_COMMAND = (sys.executable, "-m", "ray.scripts.scripts")
+UNMANAGED_NODE_TYPE = "node_"  # and then its id
 VITAL_PROGRAMS = ("raylet", "gcs_server")
 # Without this file in its home, Ray asks cloud metadata services where it runs, even with statistics off.
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
@@ -27,6 +32,30 @@ def free_resources() -> dict[str, dict[str, float]]:
 def dashboard_address() -> str | None:
     address: str | None = get_dashboard_url()
     return address
+
+
+def has_autoscaler() -> bool | None:
+    """None before its first report. Every cluster has a monitor, but only a launcher's nodes have types and ids."""
+    if is_autoscaler_v2(fetch_from_server=True):
+        return any(node.instance_id for node in _status_v2().cluster_resource_state.node_states)
+    kinds = _report_v1().get("active_nodes")
+    return any(not kind.startswith(UNMANAGED_NODE_TYPE) for kind in kinds) if kinds else None
+
+
+def is_starting_nodes() -> bool:
+    if is_autoscaler_v2(fetch_from_server=True):
+        state = _status_v2().autoscaling_state
+        return bool(state.pending_instance_requests or state.pending_instances)
+    return any(_report_v1().get(key) for key in ("pending_nodes", "pending_launches"))
+
+
+def _status_v2() -> Any:
+    return GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status())
+
+
+def _report_v1() -> dict[str, Any]:
+    status = internal_kv_get_gcs_client().internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS.encode(), None)
+    return dict(json.loads(status or "{}").get("autoscaler_report", {}))
 
 
 def forget_token() -> None:

@@ -23,7 +23,7 @@ from orch.db.queue import QueuedRun, RunningRun, queue_mark, queued_runs, runnin
 from orch.db.service import announce
 from orch.errors import DamagedError, FaultError, OrchError, OutageError, SupersededError
 from orch.orchestrator.job_host import JobHost
-from orch.orchestrator.placement import Placement
+from orch.orchestrator.placement import Demand, Placement
 from orch.orchestrator.service.config import SUPERSEDED, ServiceFolder
 from orch.orchestrator.service.logs import log_to_stderr
 from orch.orchestrator.service.order import arrange, unclaimed
@@ -35,6 +35,7 @@ _CHORES_SECONDS = 4
 _LINGER_SECONDS = 45  # for a Job whose attempt has ended to exit by itself, with its own status
 _MOST_REFUSALS = 3  # of one Job, before its attempt counts as lost
 _JOB_NAME_LENGTH = 40
+_MOST_DEMANDS = 8  # of different runs, that an autoscaler is shown at once
 
 
 class Dispatcher:
@@ -46,9 +47,10 @@ class Dispatcher:
         jobs: JobHost,
         publish_metrics: Callable[[bool], None],
         clock: Callable[[], float] = time.monotonic,
+        ask_for_nodes: Callable[[list[Demand]], None] | None = None,
     ) -> None:
         self._database, self._service, self._list_nodes, self._jobs = database, service, list_nodes, jobs
-        self._publish_metrics, self._clock = publish_metrics, clock
+        self._publish_metrics, self._clock, self._ask_for_nodes = publish_metrics, clock, ask_for_nodes
         self.has_announced = False
         self._live_jobs = jobs.unfinished()
         self._lingering_since: dict[str, float] = {}
@@ -163,7 +165,8 @@ class Dispatcher:
     def _start_what_fits(self, nodes: list[Node]) -> None:
         homeless, self._rearrange_due = {}, math.inf
         queue = queued_runs(self._database, self._fail_damaged)
-        for run, (placement, waits_for) in arrange(queue, nodes, not self._service.joined):
+        demands: dict[Demand, None] = {}
+        for run, (placement, waits_for, demand) in arrange(queue, nodes, not self._service.joined):
             if placement and not waits_for:
                 self._claim(run, placement)
             elif not placement:
@@ -174,7 +177,10 @@ class Dispatcher:
                     refuse_queued(self._database, run.id, f"The run found no {waits_for}.")
                 else:
                     self._rearrange_due = min(self._rearrange_due, deadline)
+                    demands |= {demand: None} if demand else {}
         self._homeless_since = homeless
+        if self._ask_for_nodes:
+            self._ask_for_nodes(list(demands)[:_MOST_DEMANDS])
 
     def _claim(self, run: QueuedRun, placement: Placement) -> None:
         """The next tick finds that its Job is missing, as it would after a crash here."""
@@ -185,6 +191,7 @@ class Dispatcher:
 
 
 def _serve(folder: ServiceFolder, address: str, keeper: str, restarts: int, last_restart: str | None) -> NoReturn:
+    from orch.orchestrator.cluster.autoscaling import NodeRequests
     from orch.orchestrator.cluster.connection import Cluster
     from orch.orchestrator.cluster.job_client import RayJobs
     from orch.orchestrator.cluster.metrics import Metrics
@@ -195,8 +202,10 @@ def _serve(folder: ServiceFolder, address: str, keeper: str, restarts: int, last
         service = Service(
             socket.gethostname(), keeper, config.address, *cluster.endpoints(), [], 0, restarts, last_restart
         )
+        service = replace(service, autoscales=bool(config.address) and cluster.autoscales())
         jobs = RayJobs(service.dashboard, str(folder.path), folder.job_command)
-        dispatcher = Dispatcher(database, service, cluster.nodes, jobs, Metrics(database).publish)
+        asking = NodeRequests().keep if service.autoscales else None
+        dispatcher = Dispatcher(database, service, cluster.nodes, jobs, Metrics(database).publish, ask_for_nodes=asking)
         _logger.info("The dispatcher started.")
         while True:
             dispatcher.tick()

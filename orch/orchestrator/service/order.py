@@ -11,8 +11,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from orch.db.queue import QueuedRun, RunningRun
-from orch.errors import PlacementError
-from orch.orchestrator.placement import Placement, place
+from orch.errors import PlacementError, TooFewNodesError
+from orch.orchestrator.placement import Demand, Placement, demand_for, place
 from orch.records import Node
 
 _FREE = {"cuda": "free_gpus", "cpu": "free_cpus"}
@@ -22,6 +22,7 @@ _TOTAL = {"cuda": "gpus", "cpu": "cpus"}
 class Prospect(NamedTuple):
     placement: Placement | None  # None if today's nodes can never hold the run
     waits_for: str | None  # None if it can start now
+    demand: Demand | None = None  # for the nodes that it lacks
 
 
 def unclaimed(nodes: Iterable[Node], running: Sequence[RunningRun]) -> list[Node]:
@@ -48,7 +49,7 @@ def arrange(
     known: dict[object, Prospect] = {}
     for run in waiting:
         asked = run.settings
-        demand = (
+        request = (
             run.ranks,
             run.backend or asked.backend,
             asked.share,
@@ -57,18 +58,20 @@ def arrange(
             asked.on,
             asked.exclude,
         )
-        if demand in known:
-            yield run, known[demand]
+        if request in known:
+            yield run, known[request]
             continue
         try:
             placement = place(run.ranks, asked.on_backend(run.backend), list(left.values()), own_cluster)
         except PlacementError as error:
-            known[demand] = Prospect(None, f"nodes that can hold it. {error}".rstrip("."))
-            yield run, known[demand]
+            lacking = isinstance(error, TooFewNodesError)
+            demand = demand_for(run.ranks, asked.on_backend(run.backend), list(left.values())) if lacking else None
+            known[request] = Prospect(None, f"nodes that can hold it. {error}".rstrip("."), demand)
+            yield run, known[request]
             continue
         before = dict(left), dict(first_in_line)
         prospect = _take(run, placement, left, first_in_line)
-        known = known | {demand: prospect} if (left, first_in_line) == before else {}
+        known = known | {request: prospect} if (left, first_in_line) == before else {}
         yield run, prospect
 
 

@@ -8,11 +8,11 @@ import msgspec
 
 from orch.db.values import Subject
 from orch.loading.choices import PlanChoices
-from orch.loading.naming import PlanLike, bare_collective, plan_for
+from orch.loading.naming import PlanLike, bare_collective, plan_for, shape_for
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.work.interface import AttemptContext, Work
 from orch.orchestrator.work.plan_run import PlanRun, require_runnable
-from orch.plans.algorithms import new_plan
+from orch.plans.algorithms import shape_of
 from orch.plans.ir import Plan
 from orch.settings import Settings
 
@@ -25,10 +25,10 @@ class Wanted(NamedTuple):
 
 
 def run_of(named: PlanLike, choices: PlanChoices, settings: Settings) -> Work:
-    plan = plan_for(named, choices._replace(nodes=settings.nodes))
-    if bare_collective(named):
-        return CollectiveRun(Wanted(plan.collective, plan.ranks, plan.root, choices.inplace), settings)
-    return PlanRun(plan, settings)
+    if not bare_collective(named):
+        return PlanRun(plan_for(named, choices._replace(nodes=settings.nodes)), settings)
+    shape = shape_for(str(named), choices)
+    return CollectiveRun(Wanted(shape.collective, shape.ranks, shape.root, choices.inplace), settings)
 
 
 class CollectiveRun:
@@ -49,13 +49,11 @@ class CollectiveRun:
         )
 
     @cached_property
-    def _example(self) -> Plan:
-        """It has the buffers and the sizes of them all."""
-        collective, ranks, root, inplace = self._wanted
-        return msgspec.structs.replace(new_plan(collective, ranks, root=root, inplace=inplace), origin=collective)
+    def _shape(self) -> Plan:
+        return msgspec.structs.replace(shape_of(*self._wanted), origin=self._wanted.collective)
 
     def vet(self) -> None:
-        require_runnable(self._example, self.settings)
+        require_runnable(self._shape, self.settings)
 
     def require_fit(self, placement: Placement) -> None:
         """A size that cannot run is only skipped."""
@@ -64,5 +62,5 @@ class CollectiveRun:
         from orch.orchestrator.work.size_choices import AsACommunicatorWould
         from orch.orchestrator.work.sweeper import Sweeper
 
-        chooser = AsACommunicatorWould(self._example, self._wanted.inplace, self.settings, attempt)
+        chooser = AsACommunicatorWould(self._shape, self._wanted.inplace, self.settings, attempt)
         Sweeper(chooser, self.settings, attempt).run()

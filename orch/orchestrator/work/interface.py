@@ -32,7 +32,8 @@ class AttemptContext(NamedTuple):
 
         self.cluster.connect(settings.backend != "cpu")
         profile = settings.nsys and f"{settings.nsys}/orch_run{self.journal.writer.run_id}"
-        with agent_group(self.placement, settings.timeout, with_nccl, profile, self.journal) as group:
+        stall_s = settings.stall_timeout
+        with agent_group(self.placement, settings.timeout, with_nccl, profile, self.journal, stall_s) as group:
             yield group
 
 

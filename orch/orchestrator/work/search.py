@@ -76,9 +76,11 @@ class Search:
 
         require_winner(Tuner(self, attempt).run())
 
-    def candidates(self, placement: Placement) -> list[Candidate]:
+    def candidates(self, placement: Placement | None) -> list[Candidate]:
+        """With no placement, those for nodes that have yet to start."""
         self.vet()
-        ranks_per_gpu = max(ranks for _, ranks in placement.seats) if placement.backend == "cuda" else None
+        backend, seats = placement or (self.settings.backend, ())
+        ranks_per_gpu = None if backend == "cpu" else max((ranks for _, ranks in seats), default=1)
         return candidates(self.plans, self.space, ranks_per_gpu)
 
     def tuning_of(self, database: Database, run: Run) -> Tuning:

@@ -8,7 +8,7 @@ from orch.db.trials import stored_trials, stored_tunings, was_tuned_in_another_f
 from orch.errors import UnsoundSizeError
 from orch.orchestrator.cluster.group import AgentGroup
 from orch.orchestrator.work.interface import AttemptContext
-from orch.plans.algorithms import tune_again
+from orch.plans.algorithms import algo_in_name, tune_again
 from orch.plans.checker.coverage import Coverage, joined
 from orch.plans.checker.verdict import Checked, examine
 from orch.plans.collectives import collective_of
@@ -18,7 +18,7 @@ from orch.sizes import format_size
 from orch.tuning.candidates import Candidate, candidate
 from orch.tuning.choosing import Policy
 from orch.tuning.results import best_trial
-from orch.tuning.untuned import Situation, untuned_choice
+from orch.tuning.untuned import Situation, filling_split, untuned_choice
 
 
 class Choices(NamedTuple):
@@ -53,7 +53,8 @@ class OnePlan:
         plan, settings, setting = self.plan, self._settings, group.setting(self._settings.apart)
         by_size = dict.fromkeys(sizes, Candidate("", plan, settings.geometry))
         if not settings.tuned:
-            return Choices(by_size, [])
+            has_own_gpus = group.gpus_used and len(group.agents) == plan.ranks
+            return self._filling_links(by_size) if settings.chooses_split and has_own_gpus else Choices(by_size, [])
         trials, notes = patiently(lambda: stored_trials(self._database, setting, [plan.digest])), []
         for size in sizes:
             if (trial := best_trial(trials, size, settings.dtype)) and not self.admit(plan, size, trial.split):
@@ -68,12 +69,26 @@ class OnePlan:
             notes.append(tune_again(plan.name))
         return Choices(by_size, notes)
 
+    def _filling_links(self, by_size: dict[int, Candidate]) -> Choices:
+        """Built-ins have few blocks, so that many ranks can share a GPU. Any other plan runs as its author wrote it."""
+        plan, notes = self.plan, []
+        for size, choice in by_size.items():
+            if (split := filling_split(plan, size, 1)) == 1:
+                continue
+            if algo_in_name(plan) and not self.admit(plan, size, split):
+                geometry = Geometry(choice.geometry.threads or plan.threads, split, choice.geometry.packet)
+                by_size[size] = candidate(plan.name, plan, geometry)
+                notes.append(f"Sizes over 16K ran with --split {split}, so that a GPU has enough blocks for its links.")
+            elif split > 2:
+                notes.append(f"The plan may have too few blocks to fill a GPU's links. Try --split {split}.")
+        return Choices(by_size, list(dict.fromkeys(notes)))
+
 
 class AsACommunicatorWould(OnePlan):
     """On buffers from its `empty`. `plan` only stands for the collective."""
 
     def __init__(self, plan: Plan, inplace: bool | None, settings: Settings, attempt: AttemptContext) -> None:
-        super().__init__(plan, examine(plan), settings, attempt)
+        super().__init__(plan, None, settings, attempt)
         # A rank of a rooted collective cannot tell whether the root's call is in place.
         self._inplace = inplace if collective_of(plan).is_rooted else plan.inplace
 
@@ -102,7 +117,8 @@ class AsACommunicatorWould(OnePlan):
 
     def _with_own_geometry(self, choice: Candidate, on_gpu: bool) -> Candidate:
         given = self._settings.geometry
-        if given == Geometry():
+        if given == Geometry() and self._settings.chooses_split:
             return choice
-        geometry = Geometry(given.threads or choice.plan.threads, given.split, given.packet)
+        split = choice.geometry.split if self._settings.chooses_split else given.split
+        geometry = Geometry(given.threads or choice.plan.threads, split, given.packet)
         return candidate(choice.label, choice.plan, geometry, on_gpu)

@@ -13,7 +13,7 @@ from orch.db.history import find_run
 from orch.db.values import PackedTrace, Sampled
 from orch.errors import OrchError
 from orch.journal_entry import Entry
-from orch.orchestrator.cluster.group import WAIT_DEADLINE_SECONDS, AgentGroup
+from orch.orchestrator.cluster.group import AgentGroup
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.work.interface import AttemptContext
 from orch.orchestrator.work.method_notes import method_notes
@@ -88,7 +88,9 @@ class Sweeper:
         left = deadline - time.monotonic() if settings.timeout else None
         if left is not None and left <= 0:
             raise OrchError(f"the --timeout of {settings.timeout:g} s has passed. Raise it, or run fewer sizes.")
-        return group.measure(choice.plan, size, settings, left or WAIT_DEADLINE_SECONDS, left)
+        checked = self._chooser.verdicts[choice.plan.digest]
+        patience = group.patience(left, is_proven=bool(checked and checked.report.verdict == "ok"))
+        return group.measure(choice.plan, size, settings, patience, left)
 
     def _store(
         self,

@@ -12,9 +12,8 @@ from orch.agents.agent import Agent
 from orch.db.database import patiently
 from orch.db.trials import stored_trials
 from orch.db.values import Sampled, TrialConditions
-from orch.errors import OrchError, OutOfMemoryError, UnsoundSizeError, UnsupportedError
+from orch.errors import OrchError, OutOfMemoryError, StallError, UnsoundSizeError, UnsupportedError
 from orch.journal_entry import Entry, Outcome
-from orch.orchestrator.cluster.group import WAIT_DEADLINE_SECONDS
 from orch.orchestrator.work.interface import AttemptContext
 from orch.orchestrator.work.results import winner_result
 from orch.orchestrator.work.search import Search
@@ -166,11 +165,13 @@ class Tuner:
         if obstacle := self._obstacle(each, size):
             return replace(trial, **obstacle)
         settings = self._settings.with_geometry(trial.geometry)
-        patience = self._settings.timeout or WAIT_DEADLINE_SECONDS
+        patience = self._group.patience(self._settings.timeout, self._checked[each.plan.digest].report.verdict == "ok")
         try:
             measurement, *_ = self._group.measure(each.plan, size, settings, patience, self._settings.timeout)
         except (UnsupportedError, OutOfMemoryError) as error:  # all agents refuse together, and stay usable
             return replace(trial, status="unsupported", reason=str(error))
+        except StallError:  # no fault of the candidate's
+            raise
         except OrchError as error:
             self._start_agents()
             return replace(trial, status="failed", reason=str(error))

@@ -7,13 +7,15 @@ from functools import partial
 from typing import NamedTuple
 
 from orch.errors import UsageError
-from orch.plans.algorithms import allgather, allreduce, permutations, reducescatter, rooted
+from orch.plans.algorithms import allgather, allreduce, permutations, reducescatter, rooted, two_level
 from orch.plans.algorithms.ranks import Ranks
 from orch.plans.builder.authoring import Builder
 from orch.plans.collectives import require_collective
 from orch.plans.ir import Plan
 
-MOST_RANKS = 64
+MOST_RANKS = 256
+MOST_FLAT_RANKS = 64  # where every rank sends to every other
+TWO_LEVEL = ("hierarchical", "onehop")  # the algorithms that are built for a number of nodes
 
 
 class Algorithm(NamedTuple):
@@ -29,21 +31,26 @@ ALGORITHMS = (
     Algorithm("allreduce", "oneshot", allreduce.oneshot, "one round of packets"),
     Algorithm("allreduce", "twoshot", allreduce.twoshot, "reduce-scatter plus allgather, as packets"),
     Algorithm("allreduce", "ring", allreduce.ring, "twice round a ring"),
-    Algorithm("allreduce", "hierarchical", allreduce.hierarchical, "within nodes, then between them (--nodes)"),
+    Algorithm("allreduce", "hierarchical", two_level.allreduce, "within nodes, then between them (--nodes)"),
+    Algorithm("allreduce", "onehop", two_level.allreduce_in_one_hop, "the same in one exchange, with more bytes"),
     Algorithm("allgather", "direct", allgather.direct, "stores into every peer's output"),
     Algorithm("allgather", "pull", allgather.pull, "loads from every peer's input"),
     Algorithm("allgather", "packet", allgather.packet, "one round of packets"),
     Algorithm("allgather", "ring", allgather.ring, "once round a ring"),
+    Algorithm("allgather", "hierarchical", two_level.allgather, "between nodes, then within them (--nodes)"),
     Algorithm("reducescatter", "direct", reducescatter.direct, "loads from every peer's input"),
     Algorithm("reducescatter", "packet", reducescatter.packet, "one round of packets"),
     Algorithm("reducescatter", "ring", reducescatter.ring, "once round a ring"),
+    Algorithm("reducescatter", "hierarchical", two_level.reducescatter, "within nodes, then between them (--nodes)"),
     Algorithm("alltoall", "direct", permutations.alltoall_direct, "stores into every peer's output"),
     Algorithm("alltoall", "packet", permutations.alltoall_packet, "one round of packets"),
+    Algorithm("alltoall", "hierarchical", two_level.alltoall, "one message for each other node (--nodes)"),
     Algorithm("sendrecv", "direct", permutations.sendrecv, "stores into the next rank's output"),
     Algorithm("sendrecv", "staged", permutations.sendrecv_staged, "stores into the next rank's scratch"),
     Algorithm("sendrecv", "packet", partial(permutations.sendrecv_staged, via="packet"), "one round of packets"),
     Algorithm("broadcast", "direct", rooted.broadcast_direct, "each peer gets a chunk and stores it to the rest"),
     Algorithm("broadcast", "packet", rooted.broadcast_packet, "one round of packets"),
+    Algorithm("broadcast", "hierarchical", two_level.broadcast, "through every GPU of the root's node (--nodes)"),
     Algorithm("reduce", "direct", rooted.reduce_direct, "each rank sums a chunk and stores it to the root"),
     Algorithm("reduce", "staged", rooted.reduce_staged, "the same, through the root's scratch"),
     Algorithm("reduce", "packet", rooted.reduce_packet, "one round of packets"),
@@ -58,6 +65,10 @@ ALGORITHMS = (
 def algorithms_for(collective: str) -> dict[str, Algorithm]:
     name = require_collective(collective)
     return {algorithm.name: algorithm for algorithm in ALGORITHMS if algorithm.collective == name}
+
+
+def most_ranks(collective: str, algo: str) -> int:
+    return MOST_FLAT_RANKS if "hierarchical" in algorithms_for(collective) and algo not in TWO_LEVEL else MOST_RANKS
 
 
 def usually_in_place(collective: str, algo: str = "direct") -> bool:
@@ -78,22 +89,34 @@ def new_plan(
     name = (algo or ("hierarchical" if (nodes or 1) > 1 and "hierarchical" in choices else "direct")).lower()
     if name not in choices:
         raise UsageError(f"{collective} has no algorithm {algo!r}. Use one of {', '.join(choices)}.")
-    if not 2 <= gpus <= MOST_RANKS:
-        raise UsageError(f"--gpus is {gpus}. Built-in algorithms take from 2 to {MOST_RANKS} ranks.")
-    if nodes is None:
-        nodes = next(count for count in range(2, gpus + 1) if gpus % count == 0) if name == "hierarchical" else 1
+    if not 2 <= gpus <= (most := most_ranks(collective, name)):
+        more = f" With --nodes, hierarchical takes up to {MOST_RANKS}." * (most < gpus <= MOST_RANKS)
+        raise UsageError(f"--gpus is {gpus}, and {collective}:{name} takes from 2 to {most} ranks.{more}")
+    if nodes is None or (nodes > 0 and name not in TWO_LEVEL):
+        nodes = next(count for count in range(2, gpus + 1) if gpus % count == 0) if name in TWO_LEVEL else 1
     if nodes < 1 or gpus % nodes:
         raise UsageError(f"{gpus} ranks do not spread evenly over {nodes} nodes. Give a --nodes that divides --gpus.")
     algorithm = choices[name]
-    if inplace and algorithm.collective == "sendrecv":
-        raise UsageError("A sendrecv plan always has two buffers, so it has no form in place. Leave that out.")
-    usual = usually_in_place(algorithm.collective, name)
-    inplace = usual if inplace is None else bool(inplace)
+    usual, inplace = usually_in_place(algorithm.collective, name), _form(algorithm.collective, name, inplace)
     builder = algorithm.write(Ranks(algorithm.collective, gpus, nodes, root, inplace))
-    shape = f"{nodes}x{gpus // nodes}" if name == "hierarchical" else f"n{gpus}"
+    shape = f"{nodes}x{gpus // nodes}" if name in TWO_LEVEL else f"n{gpus}"
     form = "" if inplace == usual else "_in" if inplace else "_out"
     builder.name = f"{algorithm.collective}_{name}_{shape}{f'_root{root}' if root else ''}{form}"
     return builder.plan()
+
+
+def shape_of(collective: str, gpus: int, root: int, inplace: bool | None) -> Plan:
+    """A plan with no ops, which has the buffers of all the collective's built-ins."""
+    name = require_collective(collective)
+    if not 2 <= gpus <= MOST_RANKS:
+        raise UsageError(f"--gpus is {gpus}. Built-in algorithms take from 2 to {MOST_RANKS} ranks.")
+    return Builder(name, gpus, inplace=_form(name, "direct", inplace), root=root).plan()
+
+
+def _form(collective: str, algo: str, inplace: bool | None) -> bool:
+    if inplace and collective == "sendrecv":
+        raise UsageError("A sendrecv plan always has two buffers, so it has no form in place. Leave that out.")
+    return usually_in_place(collective, algo) if inplace is None else bool(inplace)
 
 
 def single_rank_plan(collective: str) -> Plan:
@@ -103,11 +126,21 @@ def single_rank_plan(collective: str) -> Plan:
     return b.plan()
 
 
+def _parts_of_name(plan: Plan) -> re.Match[str] | None:
+    pattern = rf"{re.escape(plan.collective)}_([a-z]+)_(?:n\d+|(\d{{1,4}})x\d+)(?:_root\d+)?(?:_in|_out)?"
+    return re.fullmatch(pattern, plan.name)
+
+
+def algo_in_name(plan: Plan) -> str | None:
+    """If the plan has the name of a built-in."""
+    match = _parts_of_name(plan)
+    return match[1] if match and (plan.collective, match[1]) in {each[:2] for each in ALGORITHMS} else None
+
+
 def namesake(plan: Plan, inplace: bool) -> Plan | None:
     """Today's built-in of the algorithm that a plan's name stands for."""
-    pattern = rf"{re.escape(plan.collective)}_([a-z]+)_(?:n\d+|(\d{{1,4}})x\d+)(?:_root\d+)?(?:_in|_out)?"
     with suppress(UsageError):
-        if match := re.fullmatch(pattern, plan.name):
+        if match := _parts_of_name(plan):
             return new_plan(plan.collective, plan.ranks, match[1], int(match[2] or 1), root=plan.root, inplace=inplace)
     return None
 

@@ -51,24 +51,3 @@ def ring(on: Ranks) -> Builder:
             # A second block keeps eight ranks within MSCCL++'s 64 ops a block.
             b.copy(result[rank - 1, chunk], result[rank, chunk], block=1)
     return b
-
-
-def hierarchical(on: Ranks) -> Builder:
-    """A reduce-scatter in each node, one exchange between nodes, and an allgather in each node."""
-    per_node = on.gpus // on.nodes
-    b = on.builder(chunks=per_node)
-    result = on.result(b)
-    neighbours = {
-        rank: [each for each in (rank, *on.peers(rank)) if each // per_node == rank // per_node] for rank in on.ranks
-    }
-    for rank in on.ranks:
-        node, chunk = divmod(rank, per_node)
-        b.reduce([b.input[each, chunk] for each in neighbours[rank]], result[rank, chunk])
-        counterparts = [peer for peer in on.peers(rank) if peer % per_node == chunk]
-        b.copy(result[rank, chunk], [b.scratch[peer, node] for peer in counterparts], via="port")
-    for rank in on.ranks:
-        node, chunk = divmod(rank, per_node)
-        # Every node adds in the same order, so all get the same bits.
-        sums = [result[rank, chunk] if each == node else b.scratch[rank, each] for each in range(on.nodes)]
-        b.reduce(sums, [result[each, chunk] for each in neighbours[rank]])
-    return b

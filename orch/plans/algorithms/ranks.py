@@ -23,8 +23,20 @@ class Ranks(NamedTuple):
         """From the next rank on, so that no rank is a hot spot."""
         return [(rank + step) % self.gpus for step in range(1, self.gpus)]
 
+    @property
+    def per_node(self) -> int:
+        return self.gpus // self.nodes
+
+    def neighbours(self, rank: int) -> list[int]:
+        """The ranks of its node, from itself on."""
+        return [rank - rank % self.per_node + (rank + step) % self.per_node for step in range(self.per_node)]
+
+    def counterparts(self, rank: int) -> list[int]:
+        """Those with its position on the other nodes, from the next node on."""
+        return [(rank + step * self.per_node) % self.gpus for step in range(1, self.nodes)]
+
     def builder(self, **options: Any) -> Builder:
-        lanes = min(_MOST_LANES, _LANES_IN_ALL // self.gpus)
+        lanes = max(1, min(_MOST_LANES, _LANES_IN_ALL // self.gpus))
         return Builder(self.collective, self.gpus, inplace=self.inplace, root=self.root, lanes=lanes, **options)
 
     def result(self, b: Builder) -> BufferOfRanks:

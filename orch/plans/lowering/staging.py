@@ -1,7 +1,8 @@
 """Routes the operands that lie on another island through staging buffers.
 
 Staging holds plain data, so packets cross at half their size. All that one rank sends to another in one
-exchange is contiguous at both ends, and travels as one message.
+exchange is contiguous at both ends, and travels as one message. Every exchange uses the same outbox and inbox: only
+the rank's own launches touch them, and those are in order with its exchanges.
 """
 
 from collections import Counter as Tally
@@ -13,7 +14,7 @@ from orch.plans.ir import Block, Buffer, Counter, Move, Operand, Post, Share, Si
 from orch.plans.lowering.phases import Phased
 from orch.plans.lowering.program import Exchange, Message, Phase
 
-_COPYING_BLOCKS = 8  # for each rank, to fill and empty staging
+_MOST_COPYING_BLOCKS = 8  # for each rank, to fill and empty staging
 
 
 class _Route(NamedTuple):
@@ -44,7 +45,16 @@ class Staging:
         self._copies: dict[tuple[int, bool], dict[tuple[int, Share], list[Move]]] = defaultdict(
             lambda: defaultdict(list)
         )
-        self._used: Tally[int] = Tally()
+        widths = Tally(ops[0][1].site.rank for ops in phased.ops if ops)
+        self._copying_blocks = min(_MOST_COPYING_BLOCKS, max(widths.values(), default=1))
+        self._sent: Tally[tuple[int, int]] = Tally()  # chunks so far, by exchange and rank
+        self._received: Tally[tuple[int, int]] = Tally()
+        totals: Tally[tuple[int, int]] = Tally()
+        for route, parcels in shares.items():
+            totals[route.exchange, route.sender] += sum(parcel.chunks for parcel in parcels)
+        self._outbox_chunks: Tally[int] = Tally()
+        for (_, rank), chunks in totals.items():
+            self._outbox_chunks[rank] = max(self._outbox_chunks[rank], chunks)
         for route in sorted(shares):
             self._allocate(route, shares[route])
 
@@ -54,22 +64,27 @@ class Staging:
         return _Route(phase - 1, operand.rank, rank) if fetched else _Route(phase, rank, operand.rank)
 
     def _allocate(self, route: _Route, parcels: dict[_Parcel, set[Share]]) -> None:
-        def next_chunks() -> tuple[Operand, Operand]:
-            outbox, inbox = (Operand(rank, Buffer.STAGING, self._used[rank]) for rank in (route.sender, route.receiver))
-            return outbox, inbox
+        exchange, sender, receiver = route
 
-        self._messages[route.exchange].append(Message(*next_chunks(), sum(parcel.chunks for parcel in parcels)))
+        def next_chunks() -> tuple[Operand, Operand]:
+            return (
+                Operand(sender, Buffer.STAGING, self._sent[exchange, sender]),
+                Operand(receiver, Buffer.STAGING, self._outbox_chunks[receiver] + self._received[exchange, receiver]),
+            )
+
+        self._messages[exchange].append(Message(*next_chunks(), sum(parcel.chunks for parcel in parcels)))
         for parcel, shares in parcels.items():
             outbox, inbox = next_chunks()
-            self._used.update({route.sender: parcel.chunks, route.receiver: parcel.chunks})
+            self._sent[exchange, sender] += parcel.chunks
+            self._received[exchange, receiver] += parcel.chunks
             self._near_ends[route, parcel] = inbox if parcel.fetched else outbox
             source, destination = (parcel.operand, outbox) if parcel.fetched else (inbox, parcel.operand)
             # Only the shares that the plan moves are copied: the rest of the operand may be in use.
             if any(count == blocks for blocks, count in Tally(share.blocks for share in shares).items()):
-                shares = {Share(position, _COPYING_BLOCKS) for position in range(_COPYING_BLOCKS)}
+                shares = {Share(position, self._copying_blocks) for position in range(self._copying_blocks)}
             for share in sorted(shares):
                 move = Move((source,), (destination,), parcel.chunks)
-                self._copies[route.exchange, parcel.fetched][parcel.operand.rank, share].append(move)
+                self._copies[exchange, parcel.fetched][parcel.operand.rank, share].append(move)
 
     def phase(self, number: int) -> Phase:
         blocks = []

@@ -85,7 +85,7 @@ class CudaExecutor:
         compiled, program, layout = self.compiled, self.compiled.program, sliced.layout
         kernel, function = compiled.kernel(fit, traced=bool(recording))
         table, table_address = self._table(fit)
-        early = self._group.capability >= 90 and layout.part_bytes <= _EARLY_START_BYTES
+        early = self._group.can_start_early and layout.part_bytes <= _EARLY_START_BYTES
         units = layout.chunk_bytes // (UNIT * compiled.split)
         bases = [0, *(pointers[buffer] for buffer in kernel.user_buffers)]
         arguments = np.zeros((), arguments_layout(kernel.rows_in_arguments * table.shape[1] or len(bases)))

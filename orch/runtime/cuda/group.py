@@ -1,28 +1,31 @@
 """A communicator group: which agents reach each other's memory, and how the others are reached."""
 
+import copy
 import os
 import socket
+import uuid
 from collections import Counter as Tally
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import cupy
-from cupy.cuda import runtime
+from cuda.bindings import driver as cuda
+from cupy.cuda import driver, runtime
 
+from orch import progress
 from orch.errors import ResourceError
+from orch.records import Gpu
+from orch.runtime import hardware
 from orch.runtime.cuda.memory import IslandMemory, Key, process_identity
 from orch.runtime.cuda.nccl import Nccl, new_unique_id
+from orch.runtime.cuda.probing import probe_peers
+from orch.runtime.cuda.streams import WatchedStream
+from orch.runtime.hardware import Apart, Link, Member
 from orch.runtime.transport import Transport, all_gather
 
-_PEER_ACCESS_ALREADY_ENABLED = 704
-
-
-class Member(NamedTuple):
-    node: str
-    host: str
-    process: str
-    pci_bus_id: str
-    multiprocessors: int
+_LINK_ATTRIBUTES = (
+    cuda.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED,
+    cuda.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
+)
 
 
 class CudaGroup:
@@ -35,35 +38,56 @@ class CudaGroup:
         self.capability = int(self.device.compute_capability)
         if self.capability < 70:
             raise ResourceError("orch needs a GPU of compute capability 7.0 or later. Use --backend cpu here.")
-        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self.can_start_early = hardware.can_start_early(self.capability, runtime.driverGetVersion())
+        self.stream = WatchedStream()
+        self.stream.raise_if_failed = nccl.raise_if_failed if nccl else None
+        self.gpu = _describe(self.device.id)
         self.own = Member(
             node,
             socket.gethostname(),
             process_identity(),
             self.device.pci_bus_id,
+            self.gpu.uuid,
             self.device.attributes["MultiProcessorCount"],
+            self.gpu.uuid.startswith("MIG-"),
+            hardware.declines_peers(os.environ),
         )
         self.members = all_gather(transport, self.own)
-        self.islands = find_islands(all_gather(transport, [self._reaches(member) for member in self.members]))
-        self.island = [agent for agent, island in enumerate(self.islands) if island == self.islands[transport.index]]
+        apart = self._find_peers_apart()
+        reached = [member.node == node and agent not in apart for agent, member in enumerate(self.members)]
+        self.islands = hardware.find_islands(all_gather(transport, reached))
+        self.peer_notes = tuple(map(hardware.describe_apart, dict.fromkeys(apart.values())))
 
-    def _reaches(self, member: Member) -> bool:
-        if member.node != self.own.node:
-            return False
-        if member.pci_bus_id == self.own.pci_bus_id:
-            return True
+    def _find_peers_apart(self) -> dict[int, Apart]:
+        """The agents of this node whose memory this one must not use. A thread on the same GPU always can."""
+        own, members = self.own, self.members
+        links = {peer: self._link(each) for peer, each in enumerate(members) if each.node == own.node and each != own}
+        reasons = {peer: hardware.ruled_out(own, members[peer], link) for peer, link in links.items()}
+        if len(set(members)) > len({member.node for member in members}):
+            progress.advance("the test of its peers' memory")
+            probes = probe_peers([peer for peer in links if not reasons[peer]], self.transport, self.stream)
+            reasons |= {peer: hardware.found_wanting(own, members[peer], links[peer], probes[peer]) for peer in probes}
+        return {peer: reason for peer, reason in reasons.items() if reason}
+
+    def _link(self, member: Member) -> Link | None:
         try:
             peer = runtime.deviceGetByPCIBusId(member.pci_bus_id)
         except runtime.CUDARuntimeError:  # hidden from this process
-            return False
-        if not runtime.deviceCanAccessPeer(self.device.id, peer):
-            return False
-        if member.process == self.own.process:  # otherwise, opening an IPC handle does this
-            try:
-                runtime.deviceEnablePeerAccess(peer)
-            except runtime.CUDARuntimeError as error:
-                return bool(error.status == _PEER_ACCESS_ALREADY_ENABLED)
-        return True
+            return None
+        if peer == self.device.id:
+            return Link(True, True)
+        return Link(*(bool(cuda.cuDeviceGetP2PAttribute(each, self.device.id, peer)[1]) for each in _LINK_ATTRIBUTES))
+
+    @property
+    def island(self) -> list[int]:
+        return [agent for agent, island in enumerate(self.islands) if island == self.islands[self.transport.index]]
+
+    def among(self, agents: Sequence[int], transport: Transport) -> "CudaGroup":
+        """NCCL must have been started, if these need it."""
+        part = copy.copy(self)
+        part.transport, part._nccl = transport, self._nccl and self._nccl.among(agents)
+        part.members, part.islands = [self.members[j] for j in agents], tuple(self.islands[j] for j in agents)
+        return part
 
     def sharing_device_with(self, agent: int) -> list[int]:
         """The agents whose kernels run at the same time as `agent`'s, on its GPU. Processes take turns."""
@@ -71,11 +95,14 @@ class CudaGroup:
 
     @property
     def most_on_one_gpu(self) -> int:
-        return max(Tally((member.host, member.pci_bus_id) for member in self.members).values())
+        return max(Tally(member.uuid for member in self.members).values())
 
     def nccl(self) -> Nccl:
         """The first call is collective."""
         if not self._nccl:
+            progress.advance("NCCL's start")
+            # NCCL remembers a captured buffer by its address, which a later size may get again.
+            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
             gpus = [(member.host, member.pci_bus_id) for member in self.members]
             if len(set(gpus)) < len(gpus):
                 # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
@@ -84,24 +111,18 @@ class CudaGroup:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             unique_id, *_ = all_gather(self.transport, b"" if self.transport.index else new_unique_id())
             self._nccl = Nccl(self.transport.size, unique_id, self.transport.index)
+            self.stream.raise_if_failed = self._nccl.raise_if_failed
         return self._nccl
 
     def allocate(self, lengths: Mapping[Key, int]) -> IslandMemory[Key]:
         return IslandMemory(lengths, self.transport, self.island, self.stream)
 
 
-def find_islands(reaches: list[list[bool]]) -> tuple[int, ...]:
-    """Each agent joins the first island whose every member it reaches, and is reached by."""
-    islands: list[list[int]] = []
-    numbers = []
-    for agent in range(len(reaches)):
-        fitting = (
-            number
-            for number, members in enumerate(islands)
-            if all(reaches[agent][member] and reaches[member][agent] for member in members)
-        )
-        numbers.append(next(fitting, len(islands)))
-        if numbers[-1] == len(islands):
-            islands.append([])
-        islands[numbers[-1]].append(agent)
-    return tuple(numbers)
+def _describe(device: int) -> Gpu:
+    """Under MIG, the instance and not its card."""
+    properties = runtime.getDeviceProperties(device)
+    status, identity = cuda.cuDeviceGetUuid(device)
+    driver.check_status(status)
+    model = properties["name"].decode()
+    kind = "MIG" if " MIG " in model else "GPU"
+    return Gpu(model, f"{kind}-{uuid.UUID(bytes=bytes(identity.bytes))}", properties["totalGlobalMem"])

@@ -17,7 +17,7 @@ from orch.runtime.transport import Transport, all_gather, barrier
 from orch.sizes import describe_bytes
 
 Key = TypeVar("Key", bound=Hashable)
-_IPC_GRANULE = 2 << 20  # below this, the driver packs several allocations into one exportable block
+IPC_GRANULE = 2 << 20  # below this, the driver packs several allocations into one exportable block
 _PROCESS_SALT = uuid.uuid4().hex
 
 
@@ -37,12 +37,14 @@ def require_free(needed: int) -> None:
 
 def upload(address: int, array: NDArray[Any], stream: Any) -> None:
     if array.nbytes:
+        stream.synchronize()
         runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, stream.ptr)
         stream.synchronize()
 
 
 def download(address: int, count: int, dtype: Any, stream: Any) -> NDArray[Any]:
     array = np.empty(count, dtype)
+    stream.synchronize()  # the copy would wait too, but without watching NCCL
     runtime.memcpyAsync(array.ctypes.data, address, array.nbytes, runtime.memcpyDeviceToHost, stream.ptr)
     stream.synchronize()
     return array
@@ -70,7 +72,7 @@ class IslandMemory(Generic[Key]):
         self._transport = transport
         exported = len(island) > 1
         self._own = {
-            key: runtime.malloc(round_up(max(length, 1), _IPC_GRANULE if exported else 1))
+            key: runtime.malloc(round_up(max(length, 1), IPC_GRANULE if exported else 1))
             for key, length in lengths.items()
         }
         for key, address in self._own.items():

@@ -1,15 +1,17 @@
 """NCCL among a group's agents: the exchanges between islands, and NCCL's own collectives."""
 
+import copy
+import ctypes
 import os
 import socket
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from cupy.cuda import runtime
-
 from orch.dtypes import DataType
-from orch.errors import FaultError, ResourceError
+from orch.errors import FaultError, OrchError, ResourceError
+from orch.extras import install_advice, this_machine
 from orch.plans.collectives import COLLECTIVES
 
 Enqueue = Callable[[int], None]  # puts work on the stream with this handle
@@ -42,10 +44,7 @@ def nccl_library() -> Any:
 
         nccl.get_version()
     except (ImportError, AttributeError, RuntimeError) as error:
-        raise ResourceError(
-            f"NCCL is missing on {socket.gethostname()}. In orch's source folder, run "
-            f'pip install ".[cuda{runtime.runtimeGetVersion() // 1000}]".'
-        ) from error
+        raise ResourceError(f"NCCL is missing on {socket.gethostname()}. {install_advice(this_machine())}.") from error
     return nccl
 
 
@@ -53,13 +52,21 @@ def nccl_environment() -> dict[str, str]:
     return {name: value for name, value in sorted(os.environ.items()) if name.startswith("NCCL_")}
 
 
+def _last_warning() -> str:
+    """NCCL keeps it whatever NCCL_DEBUG is. CuPy has loaded the library, and has no wrapper for this."""
+    last_error = ctypes.CDLL("libnccl.so.2").ncclGetLastError
+    last_error.restype = ctypes.c_char_p
+    return str((last_error(None) or b"").decode(errors="replace").strip())
+
+
 @contextmanager
 def _explained() -> Iterator[None]:
     try:
         yield
     except nccl_library().NcclError as error:
+        quoted = f' It warned: "{warning}".' if (warning := _last_warning()) else ""
         raise (FaultError if error.status in _LOST_PEER else ResourceError)(
-            f"NCCL failed on {socket.gethostname()}: {error}. NCCL_DEBUG=WARN makes it say why. Check that the nodes "
+            f"NCCL failed on {socket.gethostname()} with {str(error).partition(':')[0]}.{quoted} Check that the nodes "
             "reach each other (NCCL_SOCKET_IFNAME), and that processes which share a GPU differ in NCCL_HOSTID."
         ) from error
 
@@ -73,8 +80,34 @@ class Nccl:
     def __init__(self, size: int, unique_id: bytes, rank: int) -> None:
         """Blocks until every rank has called it."""
         self._library, self._size, self._rank = nccl_library(), size, rank
+        self._peers: Sequence[int] = range(size)
+        self.failure: OrchError | None = None
+        self._asking = threading.Lock()  # an aborted communicator must not be asked anything
         with _explained():
             self._communicator = self._library.NcclCommunicator(size, unique_id, rank)
+
+    def among(self, agents: Sequence[int]) -> "Nccl":
+        """Only for exchanges among these, whose parcels number them from 0."""
+        part = copy.copy(self)
+        part._peers = agents
+        return part
+
+    def raise_if_failed(self) -> None:
+        """After a failure of the network, NCCL's operations never complete. Only this tells."""
+        with self._asking, self._in_use():
+            self._communicator.check_async_error()
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """The first failure is the cause of all the later ones."""
+        if not self.failure:
+            try:
+                with _explained():
+                    yield
+                return
+            except OrchError as error:
+                self.failure = self.failure or error
+        raise type(self.failure)(str(self.failure))
 
     def exchange(self, parcels: Iterable[Parcel]) -> Enqueue:
         """One NCCL group. Both ends must list the parcels between them in the same order."""
@@ -82,10 +115,10 @@ class Nccl:
         calls = [(send if sent else receive, address, length, peer) for sent, peer, address, length in parcels]
 
         def enqueue(stream: int) -> None:
-            with _explained():
+            with self._in_use():
                 library.groupStart()
                 for call, address, length, peer in calls:
-                    call(address, length, library.NCCL_UINT8, peer, stream)
+                    call(address, length, library.NCCL_UINT8, self._peers[peer], stream)
                 library.groupEnd()
 
         return enqueue
@@ -107,7 +140,7 @@ class Nccl:
         arguments += [call.root] if collective.is_rooted else []
 
         def enqueue(stream: int) -> None:
-            with _explained():
+            with self._in_use():
                 function(call.send, call.recv, *arguments, stream)
 
         return enqueue
@@ -126,9 +159,11 @@ class Nccl:
                 yield Parcel(False, peer, call.recv + peer * part * collective.output_per_rank, part)
 
     def all_gather(self, send: int, recv: int, length: int, stream: int) -> None:
-        with _explained():
+        with self._in_use():
             self._communicator.allGather(send, recv, length, self._library.NCCL_UINT8, stream)
 
     def abort(self) -> None:
         """Blocks while a captured graph still holds NCCL work."""
+        with self._asking:
+            self.failure = self.failure or ResourceError("NCCL has been shut down. Create a new Communicator.")
         self._communicator.abort()

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import cupy
 import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
@@ -14,7 +13,8 @@ from numpy.typing import NDArray
 from orch.errors import ResourceError
 from orch.runtime.cuda.launching import relaxed_capture
 from orch.runtime.cuda.memory import download, upload
-from orch.runtime.cuda.nccl import Nccl
+from orch.runtime.cuda.streams import WatchedStream
+from orch.runtime.cuda.watchdog import WatchedNccl
 
 T = TypeVar("T")
 _MESSAGE_BYTES = 4096
@@ -40,11 +40,12 @@ def within(seconds: float, work: Callable[[], T]) -> T:
 class NcclTransport:
     def __init__(self, index: int, size: int, unique_id: bytes, deadline_s: float) -> None:
         self.index, self.size, self._deadline_s = index, size, deadline_s
-        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._stream = WatchedStream()
         self._buffer = runtime.malloc(size * _MESSAGE_BYTES)
         self.nccl = self._in_time(
-            lambda: Nccl(size, unique_id, index), "create the Communicator with the same unique_id"
+            lambda: WatchedNccl(size, unique_id, index, deadline_s), "create the Communicator with the same unique_id"
         )
+        self._stream.raise_if_failed = self.nccl.raise_if_failed
 
     def _in_time(self, work: Callable[[], T], duty: str) -> T:
         try:
@@ -57,7 +58,11 @@ class NcclTransport:
 
     def all_to_all(self, parcels: list[T]) -> list[T]:
         payload = pickle.dumps(parcels)
-        gathered = self._in_time(lambda: self._gather_bytes(payload), "make the same calls in the same order")
+        try:
+            gathered = self._in_time(lambda: self._gather_bytes(payload), "make the same calls in the same order")
+        except ResourceError as error:
+            self.nccl.failure = self.nccl.failure or error  # so that the watchdog takes the message off the GPU
+            raise
         return [pickle.loads(sent)[self.index] for sent in gathered]
 
     def _gather_bytes(self, payload: bytes) -> list[bytes]:
@@ -75,5 +80,5 @@ class NcclTransport:
         return download(self._buffer, self.size * array.size, array.dtype, self._stream).reshape(self.size, -1)
 
     def close(self) -> None:
-        self.nccl.abort()
+        self.nccl.close()
         runtime.free(self._buffer)

@@ -1,0 +1,62 @@
+"""The command that counts what a plan costs."""
+
+from typing import Annotated
+
+import msgspec
+import typer
+
+from orch.cli.common import Csv, Json
+from orch.cli.output import print_csv, print_json
+from orch.cli.plan_options import PlacedChoices, PlanName
+from orch.errors import OrchError, UsageError
+from orch.sizes import format_size, parse_size
+
+
+def cost(
+    path: PlanName,
+    size: Annotated[str, typer.Option(metavar="S", help="The message size, such as 1G.")],
+    choices: PlacedChoices,
+    link_gbps: Annotated[float, typer.Option(metavar="GBPS", help="GB/s of a GPU's links in its node.")] = 450,
+    net_gbps: Annotated[float, typer.Option(metavar="GBPS", help="GB/s of a GPU's network adapter.")] = 50,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """Count the bytes, rounds and workspace of a plan, against the least possible. Needs no GPU.
+
+    \b
+    Examples:
+      orch plan cost plan.json --size 1G --nodes 2
+      orch plan cost allgather --gpus 32 --nodes 4 --size 64M --net-gbps 25
+    """
+    from orch.cli.views.plan import print_cost
+    from orch.loading.naming import bare_collective, plan_for, shape_for
+    from orch.plans.checker.coverage import Coverage
+    from orch.plans.checker.verdict import examine, refusal
+    from orch.plans.collectives import collective_of
+    from orch.plans.layout import usable_size
+    from orch.tuning.cost import cost_of, islands_of, on_own_gpus
+    from orch.tuning.untuned import Situation, untuned_choice
+
+    for flag, speed in (("--link-gbps", link_gbps), ("--net-gbps", net_gbps)):
+        if not 0.001 <= speed <= 10**6:
+            raise UsageError(f"{flag} is {speed:g}. Give gigabytes a second, from 0.001 to 1,000,000.")
+    asked, nodes = parse_size(size), 1 if choices.nodes is None else choices.nodes
+    plan = (shape_for if bare_collective(path) else plan_for)(path, choices)
+    if not 1 <= nodes <= plan.ranks:
+        raise UsageError(f"--nodes is {nodes}, and the plan has {plan.ranks} ranks. Give 1 to {plan.ranks}.")
+    islands, collective, size_bytes = islands_of(plan.ranks, nodes), collective_of(plan), usable_size(plan, asked, 1)
+    if not size_bytes:
+        raise UsageError(f"--size {format_size(asked)} is less than a byte for each rank. Give a larger one.")
+    if bare_collective(path):
+        inplace = choices.inplace if collective.is_rooted else plan.inplace
+        call = Situation(collective.name, islands, size_bytes, plan.root, collective.sides_of_every_rank, inplace)
+        plan = untuned_choice(call).plan
+    checked = examine(plan)
+    if checked.report.verdict == "error":
+        raise OrchError(refusal(checked.report))
+    program = on_own_gpus(plan, islands, Coverage(plan, checked).admit(size_bytes))
+    counted = cost_of(program, size_bytes, link_gbps, net_gbps)
+    if as_csv and not as_json:
+        print_csv(counted.__struct_fields__, [msgspec.structs.astuple(counted)])
+    else:
+        print_json(counted) if as_json else print_cost(counted, link_gbps, net_gbps)

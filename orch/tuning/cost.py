@@ -1,0 +1,105 @@
+"""What a lowered plan costs with a GPU for each rank, against the least that any plan can. Bounds, not predictions."""
+
+from collections import Counter as Tally
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from orch.kernels.workspace import WorkspaceMap, number_counters
+from orch.plans.checker.verdict import Checked
+from orch.plans.collectives import Collective, collective_of
+from orch.plans.ir import Plan
+from orch.plans.layout import Layout
+from orch.plans.lowering.lower import lower
+from orch.plans.lowering.program import Program, Topology
+from orch.plans.lowering.rounds import waiting_rounds
+from orch.plans.lowering.traffic import link_flows, network_flows
+
+LINK_GBPS, NETWORK_GBPS = 450.0, 50.0  # each way: an H100's NVLink, and a 400 Gb/s adapter for each GPU
+
+
+class Cost(Struct, frozen=True, kw_only=True):
+    """Bytes are the most of any one GPU, in one launch."""
+
+    plan: str
+    ranks: int
+    nodes: int
+    size_bytes: int
+    link_bytes: int
+    least_link_bytes: int  # for a plan that sends this one's bytes over the network
+    link_bytes_received: int
+    network_bytes: int
+    least_network_bytes: int
+    network_bytes_received: int
+    crossing_bytes: int  # of all GPUs together
+    rounds: int
+    exchanges: int
+    kernels: int
+    workspace_bytes: int
+    least_time_us: float  # for this plan's bytes
+    bottleneck: str  # links, network or none
+
+
+def islands_of(ranks: int, nodes: int) -> tuple[int, ...]:
+    """As a run spreads them: the first nodes get any that are left over."""
+    return tuple(sorted(rank % nodes for rank in range(ranks)))
+
+
+def on_own_gpus(plan: Plan, islands: Sequence[int], checked: Checked | None = None) -> Program:
+    return lower(plan, Topology(tuple(range(plan.ranks)), tuple(islands)), checked)
+
+
+def cost_of(program: Program, size: int, link_gbps: float = LINK_GBPS, network_gbps: float = NETWORK_GBPS) -> Cost:
+    plan, islands = program.plan, program.topology.island_of_agent
+    layout = Layout.of(plan, size)
+    link, network = (flows(program, layout.chunk_bytes) for flows in (link_flows, network_flows))
+    times = {"links": link.most_either_way / link_gbps, "network": network.most_either_way / network_gbps}
+    holds_copies = program.safeguards.moves_padding and layout.padded_part_bytes != layout.part_bytes
+    workspace = WorkspaceMap(program, number_counters(program), 1, layout.chunk_bytes, holds_copies)
+    collective = collective_of(plan)
+    in_all = least_between(collective, range(plan.ranks), plan.root, layout.size)
+    return Cost(
+        plan=plan.name,
+        ranks=plan.ranks,
+        nodes=len(set(islands)),
+        size_bytes=layout.size,
+        link_bytes=link.most_sent,
+        least_link_bytes=max(0, in_all - network.most_sent),
+        link_bytes_received=max(link.received.values(), default=0),
+        network_bytes=network.most_sent,
+        least_network_bytes=least_between(collective, islands, plan.root, layout.size),
+        network_bytes_received=max(network.received.values(), default=0),
+        crossing_bytes=network.sent.total(),
+        rounds=waiting_rounds(program),
+        exchanges=len(program.exchanges),
+        kernels=max(Tally(rank for phase in program.phases for rank in {b.rank for b in phase.blocks}).values() or [0]),
+        workspace_bytes=max(workspace.total_bytes),
+        least_time_us=max(times.values()) / 1000,
+        bottleneck=max(times, key=times.__getitem__) if any(times.values()) else "none",
+    )
+
+
+def least_between(collective: Collective, groups: Sequence[int], root: int, size: int) -> int:
+    """What some GPU must send out of its group, even if every group shares its sending evenly.
+
+    `groups` has each rank's: its node, or itself.
+    """
+    members, ranks = Tally(groups), len(groups)
+    others = len(members) - 1
+    if not others:
+        return 0
+    at_root = members[groups[root]]
+    smallest_other = min(count for group, count in members.items() if group != groups[root])
+    spread = size * others / ranks  # if every group must get the whole size once
+    shares = {
+        "allreduce": 2 * spread,
+        "allgather": spread,
+        "reducescatter": spread,
+        "alltoall": size * (ranks - min(members.values())) / ranks,
+        "sendrecv": size / min(members.values()),
+        "broadcast": max(size / at_root, spread),
+        "reduce": size / smallest_other,
+        "gather": size / ranks,
+        "scatter": size * (ranks - at_root) / ranks / at_root,
+    }
+    return int(shares[collective.name])
