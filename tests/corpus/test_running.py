@@ -1,8 +1,15 @@
+from collections import Counter
+from types import SimpleNamespace
+
 import pytest
 
+from orch.dtypes import DATA_TYPES
+from orch.plans.layout import Layout, usable_size
 from orch.plans.lowering.lower import lower
+from orch.runtime.cpu.executor import CpuExecutor
 from orch.settings import Settings
-from tests.support.in_process import fault_across, islands_of, measure_in_process
+from orch.tuning.cost import cost_of, on_own_gpus
+from tests.support.in_process import fault_across, islands_of, measure_in_process, on_threads
 from tests.support.samples import (
     LARGE,
     ODD_SIZE,
@@ -34,9 +41,26 @@ def test_every_real_plan_is_right_on_two_islands(name):
 
 
 @each(TWO_NODE)
-def test_each_two_node_plan_needs_one_exchange(name):
-    plan = sample(name)
-    assert len(lower(plan, islands_of(plan.ranks // 2, plan.ranks // 2), checked_sample(name)).exchanges) == 1
+def test_each_two_node_plan_needs_one_exchange_and_its_cost_is_what_really_crosses(name):
+    plan, sent = sample(name), Counter()
+    size = usable_size(plan, within_bounds(plan, 20_000), 2)
+    program = on_own_gpus(plan, (0,) * (plan.ranks // 2) + (1,) * (plan.ranks // 2), checked_sample(name))
+    cost = cost_of(program, size)
+
+    def launch_counting(transport):
+        def all_to_all(parcels):
+            senders = [each.source.rank for each in halves.exchanges[0].messages]
+            own = (rank for rank in senders if 2 * rank // plan.ranks == transport.index)
+            for rank, message in zip(own, parcels[1 - transport.index], strict=True):
+                sent[rank] += len(message)
+            return transport.all_to_all(parcels)
+
+        counting = SimpleNamespace(index=transport.index, size=transport.size, all_to_all=all_to_all)
+        CpuExecutor(halves, Layout.of(plan, size), DATA_TYPES["float16"], "ll16", counting).launch()
+
+    halves = lower(plan, islands_of(plan.ranks // 2, plan.ranks // 2), checked_sample(name))
+    on_threads(2, launch_counting)
+    assert (cost.exchanges, cost.crossing_bytes, cost.network_bytes) == (1, sent.total(), max(sent.values()))
 
 
 @needs_corpus

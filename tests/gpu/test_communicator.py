@@ -5,6 +5,7 @@ import sys
 import time
 from functools import partial
 from itertools import product
+from signal import SIGKILL, SIGSTOP
 
 import numpy as np
 import pytest
@@ -206,6 +207,40 @@ def test_two_processes_run_collectives_on_their_own_arrays(islands, tmp_path):
     work = partial(worker, unique_id=unique_id, islands=islands, tuning=tmp_path / "tuning.json")
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         assert pool.map(work, range(2), chunksize=1) == [0, 1]
+
+
+def outlive_a_peer(rank, unique_id, islands, fate, outcomes):
+    os.environ["NCCL_HOSTID"] = f"rank-{rank}"
+    import cupy
+
+    tensor = cupy.ones(1 << 18, cupy.float32)
+    try:
+        with orch.Communicator(rank, 2, unique_id, timeout=12, node=str(rank % islands)) as comm:
+            for turn in range(4):
+                if (rank, turn) == (1, 2):
+                    os.kill(os.getpid(), fate)
+                comm.allreduce(tensor)
+                cupy.cuda.Device().synchronize()
+    except orch.OrchError as error:
+        outcomes.put((turn, str(error)))
+
+
+@pytest.mark.parametrize(
+    ("islands", "fate", "expected"),
+    [(2, SIGKILL, "NCCL"), (2, SIGSTOP, "waited 12 s in an NCCL exchange"), (1, SIGKILL, "after 12 s")],
+)
+def test_a_lost_peer_raises_in_the_survivor(islands, fate, expected):
+    context = multiprocessing.get_context("spawn")
+    outcomes, unique_id = context.Queue(), orch.unique_id()
+    ranks = [context.Process(target=outlive_a_peer, args=(r, unique_id, islands, fate, outcomes)) for r in range(2)]
+    try:
+        for process in ranks:
+            process.start()
+        turn, message = outcomes.get(timeout=90)
+        assert turn in (2, 3) and expected in message, message
+    finally:
+        for process in ranks:
+            process.kill()
 
 
 def test_set_up_has_a_deadline():

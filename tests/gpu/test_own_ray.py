@@ -51,3 +51,12 @@ def test_tuning_keeps_unsupported_candidates_and_its_winner_is_used(saved):
     (winner,) = cli_json("best", "allreduce")
     (run,) = cli_json("submit", path, "--tuned", "--size", "8M", **ONE_GPU)
     assert (run["results"][0]["candidate"], run["results"][0]["threads"]) == (winner["candidate"], winner["threads"])
+
+
+def test_without_peer_access_two_agents_of_a_node_use_nccl_and_say_so(saved):
+    arguments = ("submit", saved(FAMILIES["reduce"]), "--size", 100_008, *QUICK)
+    (run,) = cli_json(*arguments, NCCL_P2P_DISABLE="1", **SAME_GPU_TWICE)
+    assert [agent["island"] for agent in run["agents"]] == [0, 1] and run["results"][0]["exchanges"]
+    assert any("through NCCL, because NCCL_P2P_DISABLE" in note for note in run["notes"])
+    (run,) = cli_json(*arguments, status=1, NCCL_P2P_DISABLE="1", NCCL_SOCKET_IFNAME="nothing0", **SAME_GPU_TWICE)
+    assert "no socket interface found" in run["error"] and "NCCL WARN" in cli("logs", "last").stdout

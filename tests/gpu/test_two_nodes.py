@@ -1,5 +1,7 @@
 """Two Ray nodes that each claim the same GPU, with their data crossing through real NCCL."""
 
+import re
+
 import pytest
 
 import orch
@@ -14,7 +16,8 @@ from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
 from orch.settings import Settings
 from tests.support.commands import cli, cli_json
-from tests.support.samples import CORPUS, FAMILIES, ODD_SIZE, ROOTED, TWO_NODE, needs_corpus, within_bounds
+from tests.support.queueing import stopping_once
+from tests.support.samples import BUILT_INS, CORPUS, FAMILIES, ODD_SIZE, ROOTED, TWO_NODE, needs_corpus, within_bounds
 from tests.support.servers import gpu_node, ray_cluster
 from tests.support.tracing import assert_causal
 
@@ -49,6 +52,8 @@ def test_the_largest_two_node_plan_crosses_in_one_exchange():
 def test_every_two_node_sample_and_plans_for_one_node_cross_through_nccl():
     names = [*TWO_NODE, "v1/v070_allreduce_ring_n8.json", "v2/alltoall_n8.json", "v2/alltoall_pipeline_n8.json"]
     plans = [orch.load(CORPUS / name) for name in names] + [orch.new_plan(name, 8, root=5) for name in ROOTED]
+    plans += [orch.new_plan(collective, 6, algo, 2) for collective, algo in BUILT_INS if algo == "hierarchical"]
+    plans += [orch.new_plan("allreduce", 8, nodes=4)]
     settings = Settings(share=True, nodes=2, exclude=("node2",), iters=2, warmup=0)
     # One group of agents serves them all, since starting NCCL for each would take minutes.
     with Cluster() as cluster, agent_group(cluster.place(16, settings), None) as group:
@@ -103,3 +108,11 @@ def test_no_nccl_receive_ends_before_its_send_starts(saved):
     assert_causal(trace)
     crossing = trace.spans[trace.links[trace.spans["name"][trace.links[:, 0]] == b"nccl"]]
     assert sorted(crossing["rank"].tolist()) == [[0, 2], [1, 3], [2, 0], [3, 1]]
+
+
+def test_an_agent_that_stops_during_an_exchange_ends_the_attempt_and_the_retry_succeeds():
+    with stopping_once(stall_s=8) as stopping:
+        (run,) = cli_json("submit", "allreduce:direct", "--gpus", 2, "--nodes", 2, "--size", "1M", *stopping, *WORKING)
+    assert (run["state"], len(run["attempts"])) == ("succeeded", 2)
+    assert re.search(r"Nothing moved for 8 s: no answer from agent 1 .* an NCCL exchange", run["attempts"][0]["cause"])
+    assert run["results"][0]["candidate"] == "allreduce_direct_n2/t1024/s4/ll16"

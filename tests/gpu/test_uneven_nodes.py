@@ -2,9 +2,12 @@
 
 import pytest
 
+from orch.db.database import Database
+from orch.db.traces import load_trace
 from tests.support.commands import cli, cli_json
-from tests.support.samples import CORPUS, needs_corpus
+from tests.support.samples import BUILT_INS, CORPUS, LARGE, needs_corpus
 from tests.support.servers import gpu_node, ray_cluster
+from tests.support.tracing import assert_causal
 
 pytestmark = pytest.mark.gpu
 
@@ -27,3 +30,12 @@ def test_a_two_node_plan_is_right_on_five_and_three_ranks(address):
 def test_doctor_tests_peer_access_and_an_nccl_exchange(address):
     details = cli("doctor", "--address", address).stdout
     assert "all GPUs have peer access" in details and "was right through NCCL" in details
+    assert [details.count(f", by {means}: ") for means in ("IPC", "NCCL")] == [1, 2]
+
+
+def test_the_two_level_built_ins_meet_inside_their_phases(address):
+    names = [f"{collective}:{algo}" for collective, algo in BUILT_INS if algo == "hierarchical"]
+    asked = ("--gpus", 4, "--nodes", 2, "--share", "--size", 100_008, "--iters", 2, "--warmup", 0, "--trace")
+    runs = cli_json("submit", *names[:: 1 if LARGE else 4], *asked, "--address", address)
+    assert all(any("barrier" in note for note in run["notes"]) for run in runs)
+    assert_causal(load_trace(Database(), 1, runs[0]["results"][0]["size_bytes"])[0])

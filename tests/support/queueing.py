@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,20 +23,40 @@ def hold(event):
 """
 
 
+_STOP = """import os, pathlib, signal
+def hold(event):
+    if (event.name, event.phase) == ("measure", "enter") and event.rank and pathlib.Path({path!r}).exists():
+        pathlib.Path({path!r}).unlink()
+        os.kill(os.getpid(), signal.SIGSTOP)
+"""
+
+
 @contextmanager
-def gate(from_size: int = 0) -> Iterator[tuple[str, ...]]:
-    """Yields the options that make a run hang at that size, until the way out. Changes the working folder."""
+def _callback(source: str, **fields: object) -> Iterator[tuple[str, ...]]:
+    """`source` is given the path of a file that lasts until the way out. Changes the working folder."""
     before = Path.cwd()
     with TemporaryDirectory() as folder:
         (closed := Path(folder, "closed")).touch()
         # The module outlives this folder, for runs that resume later.
         module = Path(os.environ["ORCH_HOME"], f"gate_{Path(folder).name}.py")
-        module.write_text(_GATE.format(size=from_size, path=str(closed)))
+        module.write_text(source.format(path=str(closed), **fields))
         os.chdir(module.parent)
         try:
             yield "--callback", f"{module.stem}:hold"
         finally:
             os.chdir(before)
+
+
+def gate(from_size: int = 0) -> AbstractContextManager[tuple[str, ...]]:
+    """Yields the options that make a run hang at that size, until the way out."""
+    return _callback(_GATE, size=from_size)
+
+
+@contextmanager
+def stopping_once(stall_s: int = 3) -> Iterator[tuple[object, ...]]:
+    """Yields the options with which the second agent stops as its peer begins to time, in the first attempt."""
+    with _callback(_STOP) as callback:
+        yield *callback, "--stall-timeout", stall_s, "--retries", 1
 
 
 @contextmanager

@@ -176,6 +176,54 @@ def ray_cluster(*nodes):
         yield cluster.address
 
 
+@contextmanager
+def autoscaling_cluster(version, with_dashboard):
+    """On Ray's fake multi-node provider. Its own helper would end every Ray on the machine."""
+    from ray.autoscaler._private.fake_multi_node import node_provider as fake
+
+    from orch.orchestrator.cluster.private_ray import environment, private_ray
+    from orch.orchestrator.cluster.ray_internals import RAY_COMMAND
+
+    port, store = free_port(), 80 << 20
+    # By its own name, this provider needs a file of defaults that Ray's wheel lacks.
+    provider = {"type": "external", "module": f"{fake.__name__}.FakeMultiNodeProvider"}
+    provider |= {"gcs_address": f"127.0.0.1:{port}", "use_node_id_as_ip": True}
+    provider |= dict.fromkeys(("disable_node_updaters", "disable_launch_config_check", "launch_multiple"), True)
+    worker = {"resources": {"CPU": 1, "object_store_memory": store}, "node_config": {}, "max_workers": 2}
+    head = {"resources": {}, "node_config": {}, "max_workers": 0}
+    config = {"cluster_name": "test", "max_workers": 2, "idle_timeout_minutes": 0.15, "provider": provider, "auth": {}}
+    config |= {"available_node_types": {fake.FAKE_HEAD_NODE_TYPE: head, "worker": worker}, "upscaling_speed": 1.0}
+    config |= {"head_node_type": fake.FAKE_HEAD_NODE_TYPE, "file_mounts": {}, "cluster_synced_files": [], "docker": {}}
+    kinds = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+    config |= {f"{kind}_commands": [] for kind in kinds}
+    variables = {
+        "RAY_FAKE_CLUSTER": "1",
+        "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        "AUTOSCALER_METRIC_PORT": str(free_port()),
+    }
+    variables |= {"RAY_enable_autoscaler_v2": str(version - 1)}
+    variables |= {"RAY_OVERRIDE_NODE_ID_FOR_TESTING": fake.FAKE_HEAD_NODE_ID}
+    variables |= {"RAY_CLOUD_INSTANCE_ID": fake.FAKE_HEAD_NODE_ID} if version == 2 else {}
+    with private_ray() as private:
+        (path := private.folder / "autoscaling.json").write_text(json.dumps(config))
+        options = {"node-ip-address": "127.0.0.1", "port": port, "num-cpus": 0, "num-gpus": 0}
+        options |= {"autoscaling-config": path, "temp-dir": private.folder, "object-store-memory": store}
+        options |= {"include-dashboard": with_dashboard, "dashboard-port": free_port(), "include-log-monitor": False}
+        options |= {"ray-client-server-port": free_port(), "dashboard-agent-listen-port": 0}
+        options |= {"min-worker-port": 0, "max-worker-port": 0}
+        with private.starting(), environment(variables | {"RAY_TMPDIR": str(private.folder)}):
+            flags = (f"--{name}={value}" for name, value in options.items())
+            head = subprocess.Popen(
+                [*RAY_COMMAND, "start", "--head", "--block", *flags],
+                stdout=subprocess.PIPE,
+                text=True,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            )
+        if not any("--block" in line for line in head.stdout):
+            raise RuntimeError("the head did not start")
+        yield f"127.0.0.1:{port}"
+
+
 def gpu_node(claims=1, device="0"):
     """A node that takes one GPU for several."""
     return {"num_gpus": claims, "env": {"CUDA_VISIBLE_DEVICES": ",".join([device] * claims)}}

@@ -67,7 +67,7 @@ def test_every_rank_gets_the_same_bits_and_one_op_rounds_once(algo):
     assert len({output.tobytes() for output in outputs}) == 1
     exact = inputs.astype(np.float64).sum(axis=0)
     error, least = (np.abs(each.astype(np.float64) - exact).mean() for each in (outputs[0], exact.astype(inputs.dtype)))
-    assert (error <= 1.05 * least) == (algo not in ("ring", "hierarchical"))
+    assert (error <= 1.05 * least) == (algo not in ("ring", "hierarchical", "onehop"))
 
 
 def test_the_data_check_tells_reductions_apart(monkeypatch):

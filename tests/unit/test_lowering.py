@@ -1,9 +1,13 @@
+from itertools import groupby
+
 import pytest
 
 import orch
+from orch.plans.algorithms import TWO_LEVEL
 from orch.plans.checker.verdict import examine
 from orch.plans.lowering.lower import lower
-from orch.plans.lowering.program import Exchange, Topology
+from orch.plans.lowering.meetings import ISLAND_BARRIER
+from orch.plans.lowering.program import Topology
 from tests.support.in_process import fault_across, islands_of
 from tests.support.notation import GOODBYE, HELLO, plan_of
 from tests.support.samples import (
@@ -11,6 +15,7 @@ from tests.support.samples import (
     EXAMPLES,
     FAMILIES,
 )
+from tests.support.unsteady import stays_right
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -38,8 +43,27 @@ def test_the_hierarchical_allreduce_sends_each_rank_s_chunk_once():
 def test_agents_of_an_island_meet_only_where_the_plan_needs_it(name, checked, stages):
     plan = orch.load(EXAMPLES / "findings" / f"{name}.json")
     program = lower(plan, Topology((0, 1), (0, 0)), examine(plan) if checked else None)
-    assert not any(isinstance(stage, Exchange) for stage in program.stages)
-    assert "".join("P" if stage.blocks == plan.blocks else "B" for stage in program.stages) == stages
+    (phase,) = program.stages
+    for block in phase.blocks:
+        kinds = ("B" if op.name == ISLAND_BARRIER else "P" for op in block.ops)
+        assert "".join(kind for kind, _ in groupby(kinds)) == stages
+
+
+IN_TWO_LEVELS = [(collective, algo) for collective, algo in BUILT_INS if algo in TWO_LEVEL]
+THREE_BY_TWO = Topology(tuple(range(6)), (0, 0, 1, 1, 2, 2))
+
+
+@pytest.mark.parametrize(("collective", "algo"), [*IN_TWO_LEVELS, ("allreduce", "direct"), ("alltoall", "direct")])
+def test_agents_at_their_own_pace_are_kept_in_step_by_the_barriers_inside_phases(collective, algo):
+    plan = orch.new_plan(collective, 6, algo, 3)
+    for topology in (THREE_BY_TWO, Topology((0, 0, 1, 2, 3, 4), (0, 0, 0, 1, 1))):
+        assert all(stays_right(lower(plan, topology, None), seed) for seed in range(2))
+
+
+def test_without_those_barriers_they_are_not(monkeypatch):
+    monkeypatch.setattr("orch.plans.lowering.lower.with_meetings", lambda stages, _: stages)
+    program = lower(orch.new_plan("broadcast", 6, nodes=3), THREE_BY_TWO, None)
+    assert not all(stays_right(program, seed) for seed in range(4))
 
 
 @pytest.mark.parametrize(

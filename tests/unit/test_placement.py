@@ -1,7 +1,7 @@
 import pytest
 
 import orch
-from orch.orchestrator.placement import place
+from orch.orchestrator.placement import demand_for, place
 from orch.records import Node
 from orch.runtime.installation import version_conflicts
 from orch.settings import Settings
@@ -59,3 +59,17 @@ def test_a_request_that_can_never_be_met_is_refused(nodes, options, expected):
 def test_unlike_versions_are_named_and_a_missing_library_is_no_conflict():
     machines = {"driver": {"orch": "1"}, "a": {"orch": "1", "nccl": "2.28"}, "b": {"orch": "1", "nccl": "2.30"}}
     assert version_conflicts(machines) == ["nccl differs: a has 2.28, b has 2.30"]
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ({}, "5 GPUs"),
+        ({"nodes": 2}, "5 GPUs on 2 nodes"),
+        ({"nodes": 2, "share": True, "backend": "cuda"}, "2 GPUs on 2 nodes"),
+        ({"backend": "cpu"}, "1 CPU on 1 node"),
+        ({"on": ("a",)}, "None"),
+    ],
+)
+def test_an_autoscaler_is_asked_for_what_the_run_needs(options, wanted):
+    assert str(demand_for(5, Settings(**options), [])) == wanted

@@ -97,7 +97,7 @@ def alltoall(on: Ranks) -> Builder:
             collected = result if receiver == rank and not on.inplace else b.scratch
             for each in on.neighbours(rank):
                 place = parts_from(receiver).start + each % on.per_node
-                b.copy(b.input[each, receiver], collected[rank, place], by=rank)
+                b.copy(b.input[each, receiver], collected[rank, place])
     for rank in on.ranks:
         for peer in on.counterparts(rank):
             b.copy(b.scratch[rank, parts_from(peer)], result[peer, parts_from(rank)], via="port")

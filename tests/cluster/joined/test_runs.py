@@ -1,12 +1,14 @@
 """Runs on the CPU back end."""
 
+import re
 import socket
 
 import pytest
 
 import orch
 from tests.support.commands import cli, cli_json
-from tests.support.samples import CORPUS, DEADLOCK, FAMILIES, WRONG_FROM_8K, needs_corpus
+from tests.support.queueing import stopping_once
+from tests.support.samples import BUILT_INS, CORPUS, DEADLOCK, FAMILIES, WRONG_FROM_8K, needs_corpus
 
 QUICK = ("--backend", "cpu", "--iters", 1, "--warmup", 0)
 
@@ -111,7 +113,24 @@ def test_doctor_covers_every_node():
     checks = cli_json("doctor")
     assert all(check["ok"] for check in checks)
     assert sum("was right" in check["detail"] for check in checks) == 3
-    assert checks[-1]["check"] == "between nodes"
+    path = checks[-2]
+    assert (path["check"], path["means"]) == ("between nodes", "Ray") and path["write_gbps"] > 0 < path["latency_us"]
+
+
+def test_the_two_level_built_ins_are_right_on_two_nodes():
+    names = [f"{collective}:{algo}" for collective, algo in BUILT_INS if algo == "hierarchical"]
+    runs = cli_json("submit", *names, "--gpus", 6, "--nodes", 2, "--size", 10_020, *QUICK)
+    assert [(run["nodes"], run["results"][0]["exchanges"]) for run in runs] == [(2, 1)] * 5
+
+
+def test_a_stopped_agent_ends_the_attempt_by_name_and_the_retry_succeeds(saved):
+    with stopping_once() as stopping:
+        (run,) = cli_json("submit", saved(FAMILIES["put"]), "--nodes", 2, "--size", "4K", *QUICK, *stopping)
+    assert (run["state"], len(run["attempts"])) == ("succeeded", 2)
+    cause = run["attempts"][0]["cause"]
+    assert re.search(
+        r"Nothing moved for 3 s: no answer from agent 1 .*agent 0 .* a timed launch with an exchange", cause
+    )
 
 
 def test_a_peak_under_the_floor_fails_the_run_and_keeps_its_results(saved):
