@@ -60,7 +60,7 @@ class Communicator:
         from orch.library.cuda.membership import Membership
 
         self.rank, self.world_size = rank, world_size
-        self._member = Membership(rank, world_size, unique_id, device, timeout, node or _this_node())
+        self._member = Membership(rank, world_size, unique_id, device, timeout, node or this_node())
         self._calls = self._member.calls
         versions = all_gather(self._member.transport, installed_versions())
         if conflicts := version_conflicts({f"rank {peer}": theirs for peer, theirs in enumerate(versions)}):
@@ -68,15 +68,36 @@ class Communicator:
             raise ResourceError(f"{'; '.join(conflicts)}. Install the same versions everywhere.")
         self._closed = self._uses_torch = False
 
+    @staticmethod
+    def from_process_group(group: Any = None, **options: Any) -> "Communicator":
+        """Over the ranks of a `torch.distributed` group of any back end, on PyTorch's current GPU. Collective.
+
+        `torch.compile` can trace its `allreduce`. `options` are `device`, `timeout` and `node`.
+        """
+        from orch.library.pytorch.traceable import TraceableCommunicator
+
+        return TraceableCommunicator(group, **options)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if error_type is None:
             self.close()
-        else:  # the peers may never come to a collective shutdown
+        else:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Leaves the group without waiting for peers that may never come. Its memory stays until the process ends."""
+        if not self._closed:
             self._closed = True
             self._member.leave()
+
+    def raise_if_failed(self) -> None:
+        """Raises if a call so far has timed out or lost a peer. It does not wait for the GPU."""
+        self._calls.raise_if_gave_up()
+        if not self._closed and self._member.transport.nccl.failure:
+            self._member.transport.nccl.raise_if_failed()
 
     def close(self) -> None:
         """Waits for the GPU and frees everything, so graphs that hold calls must be done. Collective."""
@@ -96,7 +117,7 @@ class Communicator:
         self._require_open()
         lengths, dtype = array_form(shape, dtype)
         with self._member.group.device:
-            return self._calls.reachable.empty(lengths, dtype)
+            return self._calls.empty(lengths, dtype)
 
     def execute(
         self,
@@ -215,7 +236,7 @@ class Communicator:
         return Launch(what, how, chosen_reduction(what, op), own.dtype.carrier.name, own.size)
 
 
-def _this_node() -> str:
+def this_node() -> str:
     """Containers on one machine differ in host name, and cannot always share memory."""
     with suppress(OSError):
         return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"

@@ -31,15 +31,19 @@ def dispatch(pattern: str | None = None, tuning: TuningLike | Iterable[TuningLik
 
     `tuning` is a saved tuning file, a `Tuning`, or several. What is not given is kept from an enclosing `dispatch`.
     """
+    outer, inner = current(), policy_for(pattern, tuning)
+    token = _policy.set(Policy(pattern or outer.pattern, outer.tunings if tuning is None else inner.tunings))
+    try:
+        yield
+    finally:
+        _policy.reset(token)
+
+
+def policy_for(pattern: str | None, tuning: TuningLike | Iterable[TuningLike] | None) -> Policy:
     tunings = tuple(each if isinstance(each, Tuning) else load_tuning(each) for each in as_list(tuning))
     if any(each.backend == "cpu" for each in tunings):
         _logger.warning("A tuning from the CPU back end says nothing about a GPU, so it is ignored.")
         tunings = tuple(each for each in tunings if each.backend != "cpu")
     for message in (message for each in tunings for message in each.outdated):
         _warn_once(message)
-    outer = current()
-    token = _policy.set(Policy(pattern or outer.pattern, outer.tunings if tuning is None else tunings))
-    try:
-        yield
-    finally:
-        _policy.reset(token)
+    return Policy(pattern, tunings)

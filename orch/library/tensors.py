@@ -79,11 +79,12 @@ def stream_handle(stream: Any, of_torch: bool, device: int) -> int:
     """Without a stream, the current one of the library that made the array."""
     if stream is None:
         if of_torch:
-            stream = sys.modules["torch"].cuda.current_stream(device)
-        else:
-            stream = sys.modules["cupy"].cuda.get_current_stream(device)
+            return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(device))  # the public call takes 3 us
+        stream = sys.modules["cupy"].cuda.get_current_stream(device)
+    if isinstance(stream, int):
+        return stream
     handle = getattr(stream, "cuda_stream", None)
-    handle = getattr(stream, "ptr", stream) if handle is None else handle
+    handle = getattr(stream, "ptr", None) if handle is None else handle
     if not isinstance(handle, int):
         raise UsageError(f"`stream` is a {type(stream).__name__}. Give a CuPy or PyTorch stream, or its handle.")
     return handle

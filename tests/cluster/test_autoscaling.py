@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import servers
-from tests.support.commands import cli, cli_json
+from tests.support.commands import cli, cli_json, cli_process
 from tests.support.queueing import PLAN, QUICK
 from tests.support.samples import LARGE
 from tests.support.servers import autoscaling_cluster, descendants, eventually, named
@@ -22,11 +22,11 @@ def workers():
 def test_a_cluster_with_no_workers_grows_for_a_run_and_shrinks_after_it(version):
     with autoscaling_cluster(version, with_dashboard=False) as address:
         assert workers() == 0
-        done = cli("submit", PLAN, "--nodes", 2, "--address", address, *QUICK)
+        done = cli_process("submit", PLAN, "--nodes", 2, "--address", address, *QUICK)
         assert "Asking the cluster's autoscaler for 2 CPUs on 2 nodes" in done.stderr
         assert cli_json("show", "last")[0]["nodes"] == 2
         eventually(lambda: workers() == 0)
-        lacking = cli("submit", PLAN, "--address", address, "--timeout", 1, status=1)
+        lacking = cli_process("submit", PLAN, "--address", address, "--timeout", 1, status=1)
         assert "waited 1 s for 2 GPUs" in lacking.stderr
 
 

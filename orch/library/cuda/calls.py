@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cupy.cuda import runtime
 from msgspec.structs import replace
@@ -67,15 +67,24 @@ class PreparedCalls:
         self._programs: dict[object, CompiledProgram] = {}
         self._rooms: dict[tuple[CompiledProgram, tuple[Buffer, ...]], list[_Room]] = {}
         self._counterparts: dict[object, Pointers] = {}
-        self._calls: dict[object, tuple[Enqueue, CudaExecutor]] = {}
+        self._calls: dict[object, Enqueue] = {}
+        self._executors: list[CudaExecutor] = []
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        self._calls.clear()  # the new memory may have the address of an ordinary tensor that is gone
+        return self.reachable.empty(shape, dtype)
 
     def repeat(self, call: object, stream: int) -> bool:
         """Enqueues a call that was prepared under this key, if there is one."""
-        if known := self._calls.get(call):
-            enqueue, executor = known
-            executor.raise_if_gave_up()
+        self.raise_if_gave_up()
+        if enqueue := self._calls.get(call):
             enqueue(stream)
-        return bool(known)
+        return bool(enqueue)
+
+    def raise_if_gave_up(self) -> None:
+        """Does not synchronise."""
+        for executor in self._executors:
+            executor.raise_if_gave_up()
 
     def prepare(
         self, call: object, launch: Launch, sends: Sequence[Tensor | None], recvs: Sequence[Tensor | None]
@@ -117,7 +126,7 @@ class PreparedCalls:
             enqueue = in_turn([*before, room.executor.bind(layout, pointers), *after])
         if len(self._calls) == _CALLS_REMEMBERED:
             del self._calls[next(iter(self._calls))]
-        self._calls[call] = enqueue, room.executor
+        self._calls[call] = enqueue
 
     def fitting(self, launch: Launch) -> Launch:
         """For a geometry that was tuned at another size: without its split, if that is not sound at this one."""
@@ -135,7 +144,10 @@ class PreparedCalls:
 
     def _require_same_call(self, launch: Launch, copied: Sequence[Buffer] = ()) -> None:
         copying = f", copying its {' and '.join(copied)}" if copied else ""
-        calls = all_gather(self._group.transport, f"{launch}{copying}")
+        self.require_same(f"{launch}{copying}")
+
+    def require_same(self, description: str) -> None:
+        calls = all_gather(self._group.transport, description)
         if odd := [rank for rank, call in enumerate(calls) if call != calls[0]]:
             raise UsageError(
                 "Every rank must make the same call, with memory from `empty` for the same arguments. "
@@ -173,6 +185,7 @@ class PreparedCalls:
             agreed(self._group.transport, partial(require_free, needed))
             shared = self._group.allocate(lengths) if copied else None
             rooms.append(_Room(capacity, CudaExecutor(compiled, capacity, self._deadline_s), shared))
+            self._executors.append(rooms[-1].executor)
         return rooms[-1]
 
     def _in_peers_memory(self, launch: Launch, own: dict[Buffer, int]) -> Pointers:
@@ -199,8 +212,8 @@ class PreparedCalls:
         self._rooms, self._calls = {}, {}
         self._group.device.synchronize()
         self._group.stream.synchronize()  # raises if NCCL has failed
-        for room in rooms:
-            room.executor.raise_if_gave_up()
+        self.raise_if_gave_up()
+        self._executors = []
         for room in rooms:
             room.executor.free()
             if room.shared:

@@ -1,7 +1,7 @@
 """A plan lowered to a placement: what both executors run."""
 
 from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -78,10 +78,7 @@ class Program(Struct, frozen=True, dict=True):
 
     @cached_property
     def reached_by_peers(self) -> frozenset[Buffer]:
-        """The user buffers whose memory another rank uses."""
-        moves = ((op.site.rank, move) for op in self.ops() if isinstance(op, Transfer) for move in op.moves)
-        far = {to for rank, move in moves for to in move.operands if to.rank != rank and to.buffer in USER_BUFFERS}
-        return frozenset(storage(self.plan, operand).buffer for operand in far)
+        return reached_by_peers(self.plan, (op for op in self.ops() if isinstance(op, Transfer)))
 
     def blocks_on(self, agent: int, phase: Phase) -> list[Block]:
         return [block for block in phase.blocks if self.topology.agent_of_rank[block.rank] == agent]
@@ -97,3 +94,10 @@ class Program(Struct, frozen=True, dict=True):
             for rank, buffer, chunk in move.operands:
                 extents[rank, buffer] = max(extents[rank, buffer], chunk + move.chunks)
         return extents
+
+
+def reached_by_peers(plan: Plan, transfers: Iterable[Transfer]) -> frozenset[Buffer]:
+    """The user buffers whose memory another rank uses."""
+    moves = ((op.site.rank, move) for op in transfers for move in op.moves)
+    far = {to for rank, move in moves for to in move.operands if to.rank != rank and to.buffer in USER_BUFFERS}
+    return frozenset(storage(plan, operand).buffer for operand in far)

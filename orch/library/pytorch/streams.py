@@ -1,0 +1,91 @@
+"""The order of a group's calls on PyTorch's streams, and the `Work` that stands for one."""
+
+import os
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from orch.errors import FaultError
+
+_POLL_SECONDS = 0.0005
+
+
+def waits_block() -> bool:
+    return os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "0") not in ("", "0")
+
+
+class StreamOrder:
+    """A Communicator's calls must not overlap, so each stream that takes over waits for the one before."""
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.side = torch.cuda.Stream(device, priority=-1)
+        self._last, self._last_handle = self.side, self.side.cuda_stream
+
+    def take_turn(self) -> int:
+        """For the current stream, whose handle it returns."""
+        handle: int = torch._C._cuda_getCurrentRawStream(self.device)
+        if handle != self._last_handle:
+            current = torch.cuda.current_stream(self.device)
+            # A capture cannot wait for work outside it, and PyTorch has waited for all of that as it began.
+            if _is_capturing(current) == _is_capturing(self._last):
+                current.wait_stream(self._last)
+            self._last, self._last_handle = current, handle
+        return handle
+
+
+def _is_capturing(stream: Any) -> bool:
+    with torch.cuda.stream(stream):
+        return bool(torch.cuda.is_current_stream_capturing())
+
+
+class Enqueued(dist.Work):  # type: ignore[misc]
+    """All that is on a stream so far. As with NCCL, `wait` holds the caller's stream, and with a timeout the host."""
+
+    def __init__(self, stream: Any, results: list[Any], raise_if_failed: Callable[[], None], blocks: bool) -> None:
+        super().__init__()
+        self._stream, self._results, self._raise_if_failed, self._blocks = stream, results, raise_if_failed, blocks
+        self._event = stream.record_event()
+        self._future: Any = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+        if timeout:
+            deadline = time.monotonic() + timeout.total_seconds()
+            while not self._event.query():
+                if time.monotonic() > deadline:
+                    raise FaultError(f"A collective did not end within {timeout.total_seconds():g} s. A rank is late.")
+                time.sleep(_POLL_SECONDS)
+        elif self._blocks and not _is_capturing(self._stream):
+            self._event.synchronize()
+        self._raise_if_failed()
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        done: bool = self._event.query()
+        self._raise_if_failed()
+        return done
+
+    def result(self) -> list[Any]:
+        return self._results
+
+    def get_future(self) -> Any:
+        if self._future is None:
+            self._future = torch.futures.Future(devices=[self._stream.device])
+            with torch.cuda.stream(self._stream):
+                self._future.set_result(self._results)
+        return self._future
+
+
+class InStreamOrder(dist.Work):  # type: ignore[misc]
+    """For a call on the caller's own stream. PyTorch's C++ cannot take None from a Python group."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
