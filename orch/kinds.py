@@ -18,6 +18,7 @@ class RunKind(NamedTuple):
 KINDS = {
     "plan": RunKind("orch.orchestrator.work.plan_run:PlanRun", "Plan file", is_one_plan=True),
     "collective": RunKind("orch.orchestrator.work.collective_run:CollectiveRun"),
+    "nccl": RunKind("orch.orchestrator.work.nccl_run:NcclRun"),
     "search": RunKind(
         "orch.orchestrator.work.search:Search",
         no_rerun="was a search. Run its 'orch tune' command again, which resumes it.",

@@ -54,7 +54,6 @@ class AgentInfo(Struct, frozen=True, kw_only=True):
     nccl_settings: dict[str, str]  # the NCCL_* variables, if NCCL was used
     ranks: tuple[int, ...] = ()
     island: int = 0
-    peer_notes: tuple[str, ...] = ()  # why it reaches other GPUs of its node through NCCL
 
     @property
     def software(self) -> dict[str, str]:
@@ -83,6 +82,32 @@ class HostSpan(Struct, frozen=True, array_like=True):
     correlation_id: int
 
 
+class NcclChoice(Struct, frozen=True):
+    """How NCCL runs a collective. Left empty, it is up to NCCL."""
+
+    algorithm: str | None = None
+    protocol: str | None = None
+    channels: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.algorithm}/{self.protocol}/c{self.channels}" if self.algorithm else "default"
+
+
+class NcclDefault(Struct, frozen=True):
+    collective: str
+    from_bytes: int  # up to the next one's
+    algorithm: str
+    protocol: str
+
+
+class NcclDefaults(Struct, frozen=True):
+    """What NCCL chooses by itself in one setting."""
+
+    nodes: int  # as NCCL counts them
+    ranks: int
+    choices: list[NcclDefault]  # by collective and size
+
+
 class Result(Struct, frozen=True, kw_only=True):
     """One size. A size with wrong elements has no times."""
 
@@ -104,6 +129,9 @@ class Result(Struct, frozen=True, kw_only=True):
     nccl_time_us: float | None = None
     nccl_busbw_gbps: float | None = None
     speedup: float | None = None  # over NCCL, only if each rank had its own GPU
+    algorithm: str | None = None  # these three are what NCCL's own collective used
+    protocol: str | None = None
+    channels: int | None = None
 
 
 class Skipped(Struct, frozen=True):
@@ -183,6 +211,13 @@ class Trial(Struct, frozen=True, kw_only=True):
     threads: int
     split: int
     packet: str
+    algorithm: str | None = None  # these three are what NCCL's own collective used
+    protocol: str | None = None
+    channels: int | None = None
+
+    @property
+    def is_nccl(self) -> bool:
+        return not self.threads
 
     @property
     def geometry(self) -> Geometry:
@@ -214,6 +249,7 @@ class Service(Struct, frozen=True):
     last_restart: str | None = None  # its time and cause
     trouble: str | None = None  # what keeps the dispatcher from part of its work right now
     autoscales: bool = False
+    allowed_env: tuple[str, ...] = ()  # what --env may set, beside the usual
 
     @property
     def is_silent(self) -> bool:

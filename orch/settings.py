@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from orch.dtypes import data_type
+from orch.environment import parse_variables
 from orch.errors import UsageError
 from orch.sizes import MAX_SIZES_PER_RUN, parse_size
 
@@ -69,6 +70,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     on: Annotated[Names, _shared("Use only these hosts. Repeatable.", "HOST", compared=False)] = ()
     exclude: Annotated[Names, _shared("Avoid this host. Repeatable.", "HOST", compared=False)] = ()
     baseline: Annotated[str | None, Option("Also time NCCL's own collective.", "nccl", choices=("nccl",))] = None
+    env: Annotated[
+        Names, _shared("Set an NCCL_* variable in the agents. Repeatable.", "NAME=VALUE", compared=False)
+    ] = ()
+    needs_own_gpus: bool = False  # as NCCL's own collectives do
     packet: Annotated[str, Option("ll16 or ll8.", "TYPE", choices=("ll16", "ll8"))] = "ll16"
     threads: Annotated[int | None, Option("Threads a block. Default: the plan's.", "T", within=(32, 1024))] = None
     split: Annotated[int, Option("Run each block as K. Default: 1, or enough to fill links.", "K", within=(1, 128))] = 1
@@ -176,6 +181,7 @@ def _require_consistent(settings: Settings) -> None:
     if settings.exclusive and (settings.share or settings.backend == "cpu"):
         other = "--share" if settings.share else "--backend cpu"
         raise UsageError(f"--exclusive gives each rank its own GPU, which {other} contradicts. Leave one out.")
+    parse_variables(settings.env)
     for callback in settings.callbacks:
         if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", callback):
             raise UsageError(f"--callback is {callback!r}. Give MODULE:FUNCTION, as in my_tools.timing:on_event.")

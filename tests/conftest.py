@@ -42,7 +42,7 @@ def start_cuda():
     """With settings for this process alone: loading all of NCCL and PyTorch eagerly would slow each child's start."""
     import cupy
 
-    from orch.orchestrator.cluster.private_ray import environment
+    from orch.environment import environment
 
     with environment(KEEP_STREAMS_CONCURRENT):
         cupy.cuda.runtime.free(0)

@@ -13,7 +13,7 @@ from orch.agents.stamp_reading import read_stamps, typical
 from orch.agents.telemetry import Sampler
 from orch.plans.layout import Layout
 from orch.plans.lowering.program import Program
-from orch.records import AgentInfo, Telemetry
+from orch.records import AgentInfo, NcclDefaults, Telemetry
 from orch.runtime.installation import installed_versions, require_cupy
 from orch.runtime.transport import Transport
 from orch.settings import Geometry, Settings
@@ -28,7 +28,7 @@ class Agent:
     """All the agents of a group are created together, and then get the same calls."""
 
     def __init__(self, backend: str, transport: Transport, node: str = "", with_nccl: bool = False) -> None:
-        """`with_nccl` also times NCCL's own collective. It needs CUDA, and one rank on each agent."""
+        """`with_nccl` prepares for NCCL's own collectives, which need CUDA, and one rank on each agent."""
         self._transport, self._node, self._with_nccl = transport, node, with_nccl
         self._observers: Observers | None = None
         self._sampler: Sampler | None = None
@@ -52,7 +52,6 @@ class Agent:
             versions=installed_versions() | self.backend.versions,
             nccl_settings=self.backend.nccl_settings,
             island=self.backend.islands[self._transport.index],
-            peer_notes=self.backend.peer_notes,
         )
 
     def among(self, agents: Sequence[int], transport: Transport) -> "Agent":
@@ -90,8 +89,12 @@ class Agent:
         layout = Layout.of(program.plan, size)
         bench: Any
         progress.advance("compiling and allocating")
+        span = events.span(events.SIZE_DOMAIN, f"size {format_size(size)}", size_bytes=size)
+        if program.plan.nccl:
+            with span:
+                return self._measure_nccl(program, layout, settings)
         with (
-            events.span(events.SIZE_DOMAIN, f"size {format_size(size)}", size_bytes=size),
+            span,
             self.backend.bench(program, layout, settings.dtype, settings.geometry, deadline_s) as bench,
         ):
             means = "an NCCL exchange" if self.backend.gpu else "an exchange"
@@ -104,8 +107,16 @@ class Agent:
                 trace = read_stamps(program, self._transport.index, stamps, bench.chunk_bytes, split)
                 events.publish_ops(trace.spans, events.origin["run_id"])
                 measurement = measurement._replace(trace=trace)
-            if self._with_nccl and not measurement.wrong and not isinstance(self.backend, CpuBackend):
-                with self.backend.nccl_bench(bench) as baseline:
-                    nccl = measure(baseline, settings, self._transport, " of NCCL's own collective")
-                measurement = measurement._replace(nccl=nccl)
+            if settings.baseline and self._with_nccl and not measurement.wrong:
+                measurement = measurement._replace(nccl=self._measure_nccl(program, layout, settings, bench))
         return measurement
+
+    def _measure_nccl(self, program: Program, layout: Layout, settings: Settings, beside: Any = None) -> Measurement:
+        assert not isinstance(self.backend, CpuBackend)
+        with self.backend.nccl_bench(program, layout, settings.dtype, beside) as bench:
+            measurement = measure(bench, settings, self._transport, " of NCCL's own collective")
+            return measurement._replace(used=self.backend.own_collectives.used())
+
+    def nccl_defaults(self) -> NcclDefaults:
+        assert not isinstance(self.backend, CpuBackend)
+        return self.backend.own_collectives.defaults()

@@ -10,6 +10,7 @@ from orch.agents.stamp_reading import AgentTrace
 from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
 from orch.plans.layout import Layout, ceil_div
+from orch.records import NcclChoice
 from orch.runtime.transport import Transport, all_gather
 from orch.settings import Settings
 from orch.tracing import events
@@ -62,6 +63,7 @@ class Measurement(NamedTuple):
     crossing_bytes: int = 0
     nccl: "Measurement | None" = None
     trace: AgentTrace | None = None  # unlike the rest, this agent's own
+    used: NcclChoice | None = None  # by NCCL's own collective
 
     @property
     def slowest_us(self) -> list[float]:

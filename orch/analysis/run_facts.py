@@ -29,6 +29,9 @@ def result_table(run: Run) -> tuple[list[str], list[list[object]]]:
         "candidate": lambda result: (
             None if run.settings.tuned else result.candidate
         ),  # the notes say what --tuned chose
+        "algorithm": lambda result: result.algorithm,
+        "protocol": lambda result: result.protocol,
+        "channels": lambda result: result.channels,
         "crossed (B)": lambda result: result.crossing_bytes,
         "NCCL (us)": lambda result: figure(result.nccl_time_us),
         "speed-up": lambda result: result.speedup and f"{result.speedup:.2f}x",

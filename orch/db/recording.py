@@ -14,7 +14,7 @@ from orch.db.values import JobRequest, PackedTrace, Sampled, TrialConditions
 from orch.errors import SupersededError
 from orch.journal_entry import Entry
 from orch.plans.ir import Plan
-from orch.records import AgentInfo, AttemptKey, Skipped, State, Telemetry, Trial
+from orch.records import AgentInfo, AttemptKey, NcclDefaults, Skipped, State, Telemetry, Trial
 from orch.settings import Settings
 
 T = TypeVar("T")
@@ -110,6 +110,9 @@ class RunWriter:
 
     def add_trials(self, conditions: TrialConditions, trials: Sequence[Trial]) -> None:
         self._write(lambda connection: rows.store_trials(connection, conditions, trials))
+
+    def add_nccl_defaults(self, setting: str, defaults: NcclDefaults) -> None:
+        self._write(lambda connection: rows.store_nccl_defaults(connection, setting, defaults))
 
     def finish(self, entries: Sequence[Entry], state: State, cause: str | None = None) -> None:
         def work(connection: sa.Connection) -> None:

@@ -12,7 +12,7 @@ from orch.db import tables
 from orch.db.database import Database
 from orch.db.values import PackedTrace, Sampled, Subject, TrialConditions
 from orch.plans.ir import Plan
-from orch.records import AgentInfo, Trial
+from orch.records import AgentInfo, NcclDefaults, Trial
 
 _TRIAL_IDENTITY = ("setting", "plan_digest", "dtype", "size_bytes", "threads", "split", "packet")
 
@@ -73,3 +73,9 @@ def store_trials(connection: sa.Connection, conditions: TrialConditions, measure
         del row["best_so_far"]
         connection.execute(trials.delete().where(*(trials.c[name] == row[name] for name in _TRIAL_IDENTITY)))
         connection.execute(trials.insert().values(**row, measured_at=datetime.now(UTC)))
+
+
+def store_nccl_defaults(connection: sa.Connection, setting: str, defaults: NcclDefaults) -> None:
+    table = tables.nccl_defaults
+    connection.execute(table.delete().where(table.c.setting == setting))
+    connection.execute(table.insert().values(setting=setting, defaults=msgspec.to_builtins(defaults)))

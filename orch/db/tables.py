@@ -1,10 +1,11 @@
 """The current schema. A change here needs a migration, and `REVISION` set to it."""
 
 from datetime import UTC, datetime
+from typing import Any
 
 import sqlalchemy as sa
 
-REVISION = "0003"
+REVISION = "0004"
 metadata = sa.MetaData()
 
 
@@ -36,6 +37,14 @@ class AnyText(sa.TypeDecorator[str]):
 
 def _run_id() -> sa.Column[int]:
     return sa.Column("run_id", sa.Integer, sa.ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True)
+
+
+def _used_by_nccl() -> list[sa.Column[Any]]:
+    return [
+        sa.Column("algorithm", sa.String(32)),
+        sa.Column("protocol", sa.String(32)),
+        sa.Column("channels", sa.Integer),
+    ]
 
 
 plans = sa.Table(
@@ -120,6 +129,7 @@ results = sa.Table(
     sa.Column("speedup", sa.Double),
     sa.Column("nccl_samples_us", sa.JSON, nullable=False),
     sa.Column("samples_us", sa.JSON, nullable=False),  # by agent, then by sample
+    *_used_by_nccl(),
 )
 
 trials = sa.Table(
@@ -141,6 +151,15 @@ trials = sa.Table(
     sa.Column("chosen", sa.Boolean, nullable=False),
     sa.Column("measured_at", UtcTime, nullable=False),
     sa.Column("backend", sa.String(16), nullable=False, server_default="cuda"),
+    *_used_by_nccl(),
+)
+
+nccl_defaults = sa.Table(
+    "nccl_defaults",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("setting", AnyText, nullable=False),
+    sa.Column("defaults", sa.JSON, nullable=False),
 )
 
 traces = sa.Table(

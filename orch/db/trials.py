@@ -8,9 +8,11 @@ import sqlalchemy as sa
 
 from orch.db.database import LARGEST_INTEGER, Database, records
 from orch.db.history import plan_source
-from orch.db.tables import plans, trials
+from orch.db.tables import nccl_defaults, plans, trials
 from orch.plans.ir import Plan
-from orch.records import Trial
+from orch.plans.nccl import PAIRS
+from orch.records import NcclDefaults, Trial
+from orch.tuning.nccl_tuner import TunedNccl, nccl_winners
 from orch.tuning.results import Tuning
 
 _ADVICE = "'orch tune --fresh' measures it again"
@@ -45,3 +47,17 @@ def was_tuned_in_another_form(database: Database, plan: Plan) -> bool:
     namesakes = plans.c.name == plan.name, plans.c.digest != plan.digest
     with database.reading("A tuning trial", _ADVICE) as connection:
         return connection.scalar(sa.select(trials.c.plan_digest).join(plans).where(*namesakes).limit(1)) is not None
+
+
+def stored_nccl_tunings(database: Database, collective: str | None, ranks: int | None) -> list[TunedNccl]:
+    """The newest setting for each number of nodes and ranks, which is all that a tuner's row can tell apart."""
+    with database.reading("NCCL's defaults", _ADVICE) as connection:
+        rows = records(connection, nccl_defaults.select().order_by(nccl_defaults.c.id.desc()))
+        recorded = [(row["setting"], msgspec.convert(row["defaults"], NcclDefaults)) for row in rows]
+    names = [name for name in PAIRS if collective in (None, name)]
+    tunings = [each for name in names for each in stored_tunings(database, name, ranks) if nccl_winners(each)]
+    newest: dict[tuple[int, int], TunedNccl] = {}
+    for setting, defaults in recorded:
+        if own := [tuning for tuning in tunings if tuning.setting == setting]:
+            newest.setdefault((defaults.nodes, defaults.ranks), TunedNccl(setting, defaults, own))
+    return list(newest.values())

@@ -210,7 +210,11 @@ class Communicator:
                 own = own_buffers(collective, self.rank, self.world_size, root, source, target)
                 own.require_on(self._member.group.device.id)
                 if own.size:
-                    self._calls.prepare(call, self._choose(what, how, own, root, op), [own.send], [own.recv])
+                    launch = self._choose(what, how, own, root, op)
+                    if launch.plan.nccl:
+                        self._calls.prepare_nccl(call, launch, own.send, own.recv)
+                    else:
+                        self._calls.prepare(call, launch, [own.send], [own.recv])
                     self._calls.repeat(call, handle)
         return recv
 
@@ -231,7 +235,8 @@ class Communicator:
             call = self._situation(COLLECTIVES[what.name], own, root)
             _, plan, geometry = how.choose(call, own.dtype.name)
             reduction, any_form = chosen_reduction(plan, op), call.inplace is not False
-            return self._calls.fitting(Launch(plan, geometry, reduction, own.dtype.carrier.name, own.size, any_form))
+            launch = Launch(plan, geometry, reduction, own.dtype.carrier.name, own.size, any_form)
+            return launch if plan.nccl else self._calls.fitting(launch)
         assert isinstance(what, Plan)
         return Launch(what, how, chosen_reduction(what, op), own.dtype.carrier.name, own.size)
 

@@ -22,6 +22,7 @@ from orch.plans.formats.document import parse_document
 from orch.plans.formats.limits import MAX_FILE_BYTES
 from orch.plans.formats.loader import parse_plan, read_plan
 from orch.plans.ir import Plan
+from orch.plans.nccl import nccl_plan
 from orch.records import Report
 from orch.sizes import parse_size
 
@@ -65,6 +66,14 @@ def is_python(named: PlanLike) -> bool:
 def bare_collective(named: PlanLike) -> str | None:
     is_name = isinstance(named, str) and collective_name(named) in COLLECTIVES and not _is_file(named)
     return collective_name(str(named)) if is_name else None
+
+
+def nccl_for(named: PlanLike, choices: PlanChoices) -> Plan | None:
+    """If the name is nccl:COLLECTIVE. It is out of place unless it is asked not to be."""
+    if not (isinstance(named, str) and named.lower().startswith("nccl:") and not _is_file(named)):
+        return None
+    _require_use_of_params(named, choices)
+    return nccl_plan(named.partition(":")[2], _rank_count(named, choices), choices.root or 0, bool(choices.inplace))
 
 
 def shape_for(collective: str, choices: PlanChoices) -> Plan:
@@ -119,6 +128,8 @@ def _found(named: PlanLike, choices: PlanChoices) -> Plan:
         prefix, _, rest = text.partition(":")
         if prefix.lower() == "run" and rest:
             return _stored(rest, origin, choices)
+        if prefix.lower() == "nccl" and rest:
+            raise UsageError(f"{origin} is NCCL's own collective, and has no plan. Submit it or tune it.")
         if collective_name(prefix) in COLLECTIVES:
             gpus = _rank_count(origin, choices)
             # Ranks may be placed unevenly. Only an algorithm that is built for its nodes needs them equal.

@@ -23,6 +23,7 @@ def tuned_winner(named: PlanLike, choices: PlanChoices, size: int) -> tuple[Plan
         trials = [
             trial
             for trial in tuning.trials
+            if not trial.is_nccl
             if (tuning.plan(trial.plan_digest).root == plan.root if any_plan else trial.plan_digest == plan.digest)
         ]
         if trial := best_trial(trials, size, Settings().dtype):

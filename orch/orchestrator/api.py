@@ -70,6 +70,7 @@ def tune(
     threads: Iterable[int] | int = (),
     split: Iterable[int] | int = (),
     packet: Iterable[str] | str = (),
+    channels: Iterable[int] | int = (),
     pattern: str | None = None,
     budget: float | None = None,
     fresh: bool = False,
@@ -88,7 +89,9 @@ def tune(
     choices = PlanChoices(gpus, settings.nodes, root, values, db, inplace)
     require_use_of_params(named, choices)
     targets = [resolved for each in named for resolved in resolve_target(each, choices)]
-    searches = make_searches(targets, choices, settings, make_space(threads, split, packet, pattern), budget, fresh)
+    searches = make_searches(
+        targets, choices, settings, make_space(threads, split, packet, pattern, channels), budget, fresh
+    )
     if len(searches) != 1:
         raise UsageError("Give plans of one collective, rank count and root, since only those can be ranked together.")
     with Submitter(db, address, False, Watcher()) as submitter:

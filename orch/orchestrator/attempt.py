@@ -1,10 +1,12 @@
 """The one way that work is carried out, in a command's own process or in a Job, and how its end is recorded."""
 
 import shutil
+from collections.abc import Collection
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from orch.db.recording import Assignment, RunWriter
+from orch.environment import require_allowed
 from orch.errors import (
     DamagedError,
     DatabaseError,
@@ -23,23 +25,25 @@ from orch.orchestrator.work.interface import AttemptContext, Work, restore_work
 from orch.tracing import events
 
 
-def conduct(writer: RunWriter, cluster: Cluster, listener: Listener, work: Work | None = None) -> None:
+def conduct(
+    writer: RunWriter, cluster: Cluster, listener: Listener, work: Work | None = None, allowed_env: Collection[str] = ()
+) -> None:
     """Carries out the writer's attempt, and any retry that falls to it. `work` only saves reading it back."""
     conducted = None
     with suppress(SupersededError):
         while writer.key != conducted:
             conducted = writer.key
-            if notice := _attempt(RunJournal(writer, listener), cluster, work):
+            if notice := _attempt(RunJournal(writer, listener), cluster, work, allowed_env):
                 listener(notice)
 
 
-def _attempt(journal: RunJournal, cluster: Cluster, work: Work | None) -> Entry | None:
+def _attempt(journal: RunJournal, cluster: Cluster, work: Work | None, allowed_env: Collection[str]) -> Entry | None:
     """Returns a notice if the run is to resume."""
     writer = journal.writer
     try:
         with journal:
             journal.add(Entry(f"Attempt {writer.key.number} of run {writer.run_id} started."))
-            _carry_out(journal, cluster, work)
+            _carry_out(journal, cluster, work, allowed_env)
     except OrchError as error:
         if isinstance(error, (FaultError, DatabaseError)) and not isinstance(error, DamagedError):
             return writer.lose(journal.unstored(), str(error), faulted=not isinstance(error, NodeLeftError))
@@ -56,8 +60,9 @@ def _attempt(journal: RunJournal, cluster: Cluster, work: Work | None) -> Entry 
     return None
 
 
-def _carry_out(journal: RunJournal, cluster: Cluster, work: Work | None) -> None:
+def _carry_out(journal: RunJournal, cluster: Cluster, work: Work | None, allowed_env: Collection[str]) -> None:
     assigned = journal.writer.assignment()
+    require_allowed(assigned.settings.env, allowed_env)  # the run may have been queued under an earlier service
     work = work or restore_work(assigned.kind, assigned.source, assigned.plan_path, assigned.settings)
     if assigned.settings.nsys:
         prepare_profiling(assigned.settings.nsys, cluster.owned or bool(assigned.request))

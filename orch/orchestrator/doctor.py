@@ -21,7 +21,7 @@ from orch.runtime.installation import require_cupy
 from orch.settings import Settings
 
 _PATIENCE_SECONDS = 20
-_STALL_S = 60
+_WATCHFUL = Settings(stall_timeout=60)
 _MOST_GPUS_FOR_ALL_PAIRS = 32  # in a larger cluster, one GPU of each node meets the other nodes
 _TEST_BYTES = 4096
 
@@ -66,7 +66,7 @@ def _attempt(check: str, work: Callable[[str], Iterable[Diagnosis]]) -> Iterator
 
 def _within_node(node: Node, check: str) -> Iterator[Diagnosis]:
     seats = ((node, 1),) * node.gpus if node.gpus > 1 else ((node, 2),)
-    with agent_group(Placement("cuda" if node.gpus else "cpu", seats), _PATIENCE_SECONDS, stall_s=_STALL_S) as group:
+    with agent_group(Placement("cuda" if node.gpus else "cpu", seats), _PATIENCE_SECONDS, settings=_WATCHFUL) as group:
         gpus = (agent.gpu for agent in group.agents if agent.gpu)
         lines = [group.software]
         lines += (f"GPU {j} is {gpu.model}, {gpu.memory_bytes >> 20:,} MiB, {gpu.uuid}" for j, gpu in enumerate(gpus))
@@ -82,7 +82,7 @@ def _between_nodes(nodes: list[Node], check: str) -> Iterator[Diagnosis]:
     every_gpu = 0 < sum(node.gpus for node in nodes) <= _MOST_GPUS_FOR_ALL_PAIRS
     seats = tuple((node, 1) for node in nodes for _ in range(node.gpus if every_gpu else 1))
     placement = Placement("cuda" if nodes[0].gpus else "cpu", seats)
-    with agent_group(placement, _PATIENCE_SECONDS, stall_s=_STALL_S) as group:
+    with agent_group(placement, _PATIENCE_SECONDS, settings=_WATCHFUL) as group:
         paths = prove_paths(group, lambda one, other: group.agents[one].node != group.agents[other].node)
         yield from (_describe(check, group, path) for path in paths)
         yield Diagnosis(check, True, _test_allreduce(group, "direct" if every_gpu else "hierarchical"))

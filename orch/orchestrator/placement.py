@@ -49,10 +49,10 @@ def demand_for(ranks: int, settings: Settings, nodes: Sequence[Node]) -> Demand 
     if settings.on or (settings.nodes or 1) > ranks:
         return None
     avoided = tuple(node.id for node in nodes if _is_named(node, settings.exclude))
-    has_gpus = any(node.gpus for node in nodes)
-    if settings.backend == "cpu" or (settings.backend == "auto" and settings.share and not has_gpus):
+    has_gpus, shares = any(node.gpus for node in nodes), settings.share and not settings.needs_own_gpus
+    if settings.backend == "cpu" or (settings.backend == "auto" and shares and not has_gpus):
         return Demand("CPU", (1,) * (settings.nodes or 1), True, avoided)
-    if settings.share:
+    if shares:
         return Demand("GPU", (1,) * (settings.nodes or 1), True, avoided)
     return Demand("GPU", tuple(_spread(ranks, [1] * (settings.nodes or ranks))), bool(settings.nodes), avoided)
 
@@ -60,12 +60,18 @@ def demand_for(ranks: int, settings: Settings, nodes: Sequence[Node]) -> Demand 
 def place(ranks: int, settings: Settings, nodes: Sequence[Node], own_cluster: bool) -> Placement:
     """Refuses a request that the cluster could never meet, however long it waited."""
     nodes = _allowed(nodes, settings)
-    may_share = settings.share or (own_cluster and not settings.exclusive)
+    may_share = (settings.share or (own_cluster and not settings.exclusive)) and not settings.needs_own_gpus
     has_gpus = any(node.gpus for node in nodes)
     if settings.backend == "cpu" or (settings.backend == "auto" and not has_gpus and may_share):
         usable = sorted((node for node in nodes if node.cpus), key=lambda node: not node.free_cpus)
         chosen = _first(usable, settings.nodes or 1, ranks, "a CPU")
         return Placement("cpu", tuple(zip(chosen, _spread(ranks, [1] * len(chosen)), strict=True)))
+    if settings.needs_own_gpus and (offered := sum(node.gpus for node in nodes)) < ranks:
+        raise TooFewNodesError(
+            f"NCCL's own collective needs a GPU for each of its {ranks} ranks, and "
+            f"{'this machine' if own_cluster else 'the cluster'} has {offered or 'no GPU'}. "
+            "Give the --address of a cluster that has them, or name a plan."
+        )
     if not has_gpus:
         where = "This machine" if own_cluster else "The cluster"
         instead = "Leave out --exclusive" if own_cluster and settings.backend == "auto" else "Use --backend cpu"
@@ -75,9 +81,9 @@ def place(ranks: int, settings: Settings, nodes: Sequence[Node], own_cluster: bo
     gpus = sum(node.gpus for node in chosen)
     if gpus < ranks and not may_share:
         sharing = "Leave out --exclusive" if own_cluster else "Use --share"
+        advice = "Use more nodes" if settings.needs_own_gpus else f"{sharing} to let ranks share them"
         raise TooFewNodesError(
-            f"The plan needs {ranks} GPUs, and {counted(len(chosen), 'node')} can offer {gpus}. "
-            f"{sharing} to let ranks share them, or add GPUs."
+            f"The plan needs {ranks} GPUs, and {counted(len(chosen), 'node')} can offer {gpus}. {advice}, or add GPUs."
         )
     limits = [node.gpus for node in chosen]
     counts = _spread(ranks, limits) if gpus < ranks else _spread_evenly(ranks, limits)

@@ -18,6 +18,7 @@ from orch.db.location import Location
 from orch.db.recording import RunWriter
 from orch.db.service import live_service
 from orch.db.values import JobRequest
+from orch.environment import require_allowed
 from orch.errors import TooFewNodesError, UsageError
 from orch.journal_entry import Entry, log_entry
 from orch.orchestrator.following import EventRelay, follow
@@ -99,6 +100,7 @@ class Submitter:
 
     def submit(self, work: Work, tags: Sequence[str] = ()) -> int:
         """Returns a run's id, for `collect`. A request that can never work raises, and leaves no run."""
+        require_allowed(work.settings.env, self._service.allowed_env if self._service else ())
         new = NewRun(work.subject, work.settings, tags, work.vet(), work.kind)
         if new.report and new.report.verdict == "error":
             return self._track(create_refused(self.database, new, refusal(new.report)))

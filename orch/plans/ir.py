@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orch.records import NcclChoice
+
 
 class Buffer(StrEnum):
     INPUT = "input"
@@ -231,6 +233,7 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     digest: str = ""  # of the content, however the file was saved
     source: bytes = b""
     aliased: bool = False  # in no file: asks the checker what happens if a caller passes in-place buffers anyway
+    nccl: NcclChoice | None = None  # if it has no ops, and stands for NCCL's own collective
 
     def __repr__(self) -> str:
         return f"Plan(name={self.name!r}, collective={self.collective!r}, ranks={self.ranks})"

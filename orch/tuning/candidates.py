@@ -11,10 +11,14 @@ from orch.errors import UsageError
 from orch.plans.algorithms import algorithms_for, most_ranks, new_plan, usually_in_place
 from orch.plans.ir import Plan
 from orch.plans.layout import PACKET_DATA_BYTES, UNIT, round_up
+from orch.plans.nccl import PAIRS, with_choice
+from orch.records import NcclChoice
 from orch.settings import Geometry
 
 _THREADS = (1024, 256)
 _SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)
+MOST_CHANNELS, _CHANNELS = 64, (1, 2, 4, 8, 16, 32)
+NO_GEOMETRY = Geometry(0, 1, "")  # NCCL's
 _RESIDENT_THREADS = 128 * 1024  # on a large GPU. A smaller one reports what it cannot hold as unsupported.
 
 
@@ -25,6 +29,7 @@ class Space(NamedTuple):
     splits: Sequence[int] = ()
     packets: Sequence[str] = ()
     pattern: str | None = None
+    channels: Sequence[int] = ()  # of NCCL's own collective
 
 
 class Candidate(NamedTuple):
@@ -63,7 +68,7 @@ def label_plans(plans: Iterable[Plan], taken: Iterable[str] = ()) -> dict[str, P
 
 
 def own_geometry(plan: Plan) -> Geometry:
-    return Geometry(round_up(plan.threads, 32))
+    return NO_GEOMETRY if plan.nccl else Geometry(round_up(plan.threads, 32))
 
 
 def candidate(label: str, plan: Plan, geometry: Geometry, on_gpu: bool = True) -> Candidate:
@@ -79,11 +84,28 @@ def candidates(plans: dict[str, Plan], space: Space, ranks_per_gpu: int | None) 
     found = [
         candidate(label, plan, geometry, ranks_per_gpu is not None)
         for label, plan in plans.items()
-        for geometry in _geometries(plan, space, ranks_per_gpu)
+        for geometry in ([] if plan.nccl else _geometries(plan, space, ranks_per_gpu))
     ]
-    found.sort(key=lambda each: each.geometry != own_geometry(each.plan))
+    found += (each for plan in plans.values() if plan.nccl for each in _of_nccl(plan, space))
+    found.sort(
+        key=lambda each: each.geometry != own_geometry(each.plan) or bool(each.plan.nccl and each.plan.nccl.channels)
+    )
     kept = set(matching([each.name for each in found], space.pattern))
     return [each for each in found if each.name in kept]
+
+
+def nccl_candidate(plan: Plan, choice: NcclChoice) -> Candidate:
+    return Candidate(f"nccl/{choice}", with_choice(plan, choice), NO_GEOMETRY)
+
+
+def _of_nccl(plan: Plan, space: Space) -> list[Candidate]:
+    choices = (
+        NcclChoice(algorithm, protocol, channels)
+        for algorithm, protocols in PAIRS.get(plan.collective, {}).items()
+        for protocol in protocols
+        for channels in dict.fromkeys(space.channels or _CHANNELS)
+    )
+    return [nccl_candidate(plan, choice) for choice in (NcclChoice(), *choices)]
 
 
 def _geometries(plan: Plan, space: Space, ranks_per_gpu: int | None) -> list[Geometry]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from orch.plans.algorithms import namesake
 from orch.plans.ir import Plan
-from orch.records import Trial
+from orch.records import NcclChoice, Trial
 from orch.settings import make_geometry
-from orch.tuning.candidates import Candidate, matches
+from orch.tuning.candidates import Candidate, matches, nccl_candidate
 from orch.tuning.results import Tuning, best_trial
 from orch.tuning.untuned import Situation, untuned_choice
 
@@ -28,6 +28,8 @@ class Policy:
     def tuned(self, call: Situation, dtype: str) -> Candidate | None:
         for tuning in (each for each in self.tunings if (each.collective, each.ranks) == (call.collective, call.ranks)):
             if trial := self._best(tuning, call, dtype):
+                if trial.is_nccl:  # only a tuner plugin can hold an application's NCCL to the winner's settings
+                    return nccl_candidate(tuning.plan(trial.plan_digest), NcclChoice())
                 plan = _for_call(tuning.plan(trial.plan_digest), call)
                 return Candidate(trial.candidate, plan, make_geometry(trial.threads, trial.split, trial.packet))
         return None

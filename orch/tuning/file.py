@@ -9,7 +9,7 @@ import msgspec
 from orch.errors import UsageError
 from orch.files import write_file
 from orch.plans.formats.document import parse_document, read_file
-from orch.records import Trial
+from orch.records import NcclChoice, Trial
 
 FORMAT = 1
 _ADVICE = "Write it again with 'orch best -o'."
@@ -30,7 +30,11 @@ class TuningFile(msgspec.Struct):
 
 
 def write_tuning_file(path: str | os.PathLike[str], content: TuningFile) -> None:
-    write_file(path, json.dumps(msgspec.to_builtins(content)).encode() + b"\n")
+    document = msgspec.to_builtins(content)
+    for trial in (trial for trial in document["trials"] if trial["threads"]):
+        for key in NcclChoice.__struct_fields__:
+            del trial[key]
+    write_file(path, json.dumps(document).encode() + b"\n")
 
 
 def read_tuning_file(path: str | os.PathLike[str]) -> TuningFile:

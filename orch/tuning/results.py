@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from orch.errors import UsageError
 from orch.plans.algorithms import is_outdated, tune_again
 from orch.plans.formats.document import parse_document
-from orch.plans.formats.loader import parse_plan
 from orch.plans.ir import Plan
+from orch.plans.nccl import parse_stored
 from orch.records import Trial
 from orch.settings import Geometry
 from orch.sizes import format_size, parse_size
@@ -47,6 +47,11 @@ def winners_by_margin(finalists: Iterable[Trial], default: Geometry) -> list[Tri
         for trial in trials.values()
     )
     return [trials[winner.geometry, winner.size_bytes] for winner in winners(handicapped)]
+
+
+def beats_beyond_noise(times_us: Sequence[float], default_times_us: Sequence[float]) -> bool:
+    """Whether its slowest timing is clearly faster than the default's fastest."""
+    return max(times_us) < _MARGIN * min(default_times_us)
 
 
 def best_trial(trials: Iterable[Trial], size: int, dtype: str | None) -> Trial | None:
@@ -85,7 +90,9 @@ class Tuning:
         self.collective, self.ranks, self.setting, self.trials = collective, ranks, setting, trials
         self.backend = backend
         self._source_of = source_of
-        self.plan: Callable[[str], Plan] = functools.cache(lambda digest: parse_plan(source_of(digest), "a tuned plan"))
+        self.plan: Callable[[str], Plan] = functools.cache(
+            lambda digest: parse_stored(source_of(digest), "a tuned plan")
+        )
 
     def best(self, size: int | str, dtype: str | None = None, pattern: str | None = None) -> Trial:
         """The winner at the nearest tuned size."""

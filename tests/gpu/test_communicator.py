@@ -12,6 +12,8 @@ import pytest
 
 import orch
 from orch.plans.collectives import COLLECTIVES
+from orch.plans.nccl import nccl_plan
+from orch.records import NcclChoice
 from tests.support.oracle import assert_right, expected_outputs, random_inputs
 from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES, ROOTED
 from tests.support.subtle_plans import SOUND_FROM_64
@@ -173,6 +175,26 @@ def with_a_saved_tuning(comm, cupy, path):
     assert any(digest == orch.new_plan("allreduce", 2, "ring").digest for digest, *_ in comm._calls._programs)
 
 
+def where_nccl_won(comm, cupy):
+    def won(name):
+        plan = nccl_plan(name, 2, 0, False, NcclChoice("Ring", "LL", 1))
+        facts = {"dtype": "float32", "threads": 0, "split": 1, "packet": "", "plan_digest": plan.digest}
+        trial = orch.Trial(candidate="nccl/Ring/LL/c1", size_bytes=4096, time_us=1.0, status="ok", **facts)
+        return orch.Tuning(name, 2, "2 x GPU", [trial], lambda _: plan.source)
+
+    programs = len(comm._calls._programs)
+    with orch.dispatch(tuning=map(won, COLLECTIVES)):
+        for name in COLLECTIVES:
+            inputs = inputs_for(name, 1001)
+            send, expected = cupy.asarray(inputs[comm.rank]), expected_outputs(name, inputs)[comm.rank]
+            recv = getattr(comm, name)(
+                send, send if len(expected) == len(send) else cupy.zeros_like(cupy.asarray(expected))
+            )
+            if comm.rank in COLLECTIVES[name].receivers(2, 0):
+                np.testing.assert_array_equal(recv.get(), expected)
+    assert len(comm._calls._programs) == programs
+
+
 def worker(rank, unique_id, islands, tuning):
     os.environ["NCCL_HOSTID"] = f"rank-{rank}"
     import cupy
@@ -188,6 +210,7 @@ def worker(rank, unique_id, islands, tuning):
             a_repeated_call_neither_sets_up_nor_waits(comm, cupy)
             wrong_arguments(comm, cupy)
             with_a_saved_tuning(comm, cupy, tuning)
+            where_nccl_won(comm, cupy)
         assert (pool[1] == 3).all()
         with pytest.raises(orch.OrchError, match="closed"):
             comm.allreduce(cupy.ones(8, cupy.float32))

@@ -2,7 +2,7 @@ import pytest
 
 import orch
 from orch import processes
-from orch.orchestrator.cluster.private_ray import environment
+from orch.environment import environment
 from tests.support import servers
 from tests.support.commands import cli_json
 from tests.support.hung_kernel import cancel_hung_kernel

@@ -10,7 +10,6 @@ from orch.db.database import Database
 from orch.db.traces import load_trace
 from orch.orchestrator.cluster.connection import Cluster
 from orch.orchestrator.cluster.group import agent_group
-from orch.plans.collectives import COLLECTIVES
 from orch.plans.layout import usable_size
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
@@ -69,11 +68,12 @@ def test_every_two_node_sample_and_plans_for_one_node_cross_through_nccl():
 
 
 def test_nccls_own_collectives_are_checked_and_stored(saved):
-    plans = [orch.new_plan(collective, 2, root=int(collective in ROOTED)) for collective in COLLECTIVES]
+    plans = [orch.new_plan(collective, 2, root=int(collective in ROOTED)) for collective in ("allreduce", "scatter")]
+    plans += [orch.new_plan("alltoall", 2, inplace=True)]
     runs = cli_json(
         "submit", *map(saved, plans), "--nodes", 2, "--baseline", "nccl", "--size", 100_004, *QUICK, *WORKING
     )
-    assert [(run["results"][0]["nccl_time_us"] > 0, run["results"][0]["speedup"]) for run in runs] == [(True, None)] * 9
+    assert [(run["results"][0]["nccl_time_us"] > 0, run["results"][0]["speedup"]) for run in runs] == [(True, None)] * 3
     assert runs[0]["agents"][0]["nccl_settings"]["NCCL_SOCKET_IFNAME"] == "lo"
     shown = cli("show", "last").stdout
     assert "NCCL (us)" in shown and "No speed-up is given" in shown

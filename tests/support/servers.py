@@ -43,7 +43,7 @@ class RayNodes:
         """`node` has the arguments of Ray's `add_node`, and `env` for its processes' variables."""
         from ray.cluster_utils import Cluster
 
-        from orch.orchestrator.cluster.private_ray import environment
+        from orch.environment import environment
 
         arguments = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "node_name": f"node{self._added}"}
         arguments |= (
@@ -181,7 +181,8 @@ def autoscaling_cluster(version, with_dashboard):
     """On Ray's fake multi-node provider. Its own helper would end every Ray on the machine."""
     from ray.autoscaler._private.fake_multi_node import node_provider as fake
 
-    from orch.orchestrator.cluster.private_ray import environment, private_ray
+    from orch.environment import environment
+    from orch.orchestrator.cluster.private_ray import private_ray
     from orch.orchestrator.cluster.ray_internals import RAY_COMMAND
 
     port, store = free_port(), 80 << 20

@@ -14,28 +14,27 @@ from msgspec.structs import replace
 
 from orch.agents.cuda.bench import CudaBench, buffer_lengths
 from orch.agents.cuda.nccl_log import NcclLog
+from orch.agents.cuda.own_collectives import OwnCollectives
 from orch.agents.cuda.stamps import StampBuffers
 from orch.agents.pattern import Pattern
 from orch.agents.stamp_reading import Stamps
 from orch.dtypes import DATA_TYPES
 from orch.errors import ResourceError, UnsupportedError
 from orch.extras import install_advice, this_machine
-from orch.plans.ir import USER_BUFFERS
+from orch.plans.collectives import shared_buffer
 from orch.plans.layout import Layout
 from orch.plans.lowering.program import Program
-from orch.records import Gpu
+from orch.plans.nccl import NOT_IN_PLACE
+from orch.records import Gpu, NcclChoice
 from orch.runtime import nvml
 from orch.runtime.cuda.compiled import CompiledProgram
 from orch.runtime.cuda.executor import CudaExecutor
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import explained_cuda_errors
 from orch.runtime.cuda.memory import require_free
-from orch.runtime.cuda.nccl import Call, nccl_environment, nccl_library
+from orch.runtime.cuda.nccl import nccl_environment, nccl_library
 from orch.runtime.transport import Transport, agreed
 from orch.settings import Geometry
-
-# NCCL scales each input before it adds, so it rounds at every step. On the pattern, that stays under this.
-_NCCL_AVERAGE_ERROR = 2.0
 
 
 def _nvrtc_version() -> str:
@@ -59,12 +58,13 @@ class CudaBackend:
         self._compiled: dict[tuple[int, str, Geometry], CompiledProgram] = {}
 
     def connect(self, with_nccl: bool) -> None:
-        if with_nccl or len(set(self.islands)) > 1:
-            self._nccl_log = log = NcclLog()
-            self.group.nccl()
+        if not self._nccl_log and (with_nccl or len(set(self.islands)) > 1):
+            self._nccl_log = log = NcclLog(needs_choices=with_nccl)
+            self.own_collectives = OwnCollectives(self.group, log)
             major, rest = divmod(nccl_library().get_version(), 10000)
             self.versions["nccl"] = f"{major}.{rest // 100}.{rest % 100}"
-            self.nccl_settings = dict(sorted(nccl_environment().items() - log.variables.items()))
+            quiet = {name: value for name, value in nccl_environment().items() if not name.startswith("NCCL_DEBUG")}
+            self.nccl_settings = dict(sorted((quiet | log.users_own).items()))
 
     def among(self, agents: Sequence[int], transport: Transport) -> "CudaBackend":
         part = copy.copy(self)
@@ -120,18 +120,25 @@ class CudaBackend:
         return launches
 
     @contextmanager
-    def nccl_bench(self, bench: CudaBench) -> Iterator[CudaBench]:
-        """Puts NCCL's own collective on a bench's buffers. Its alltoall cannot run in place, so it gets others."""
-        plan, layout, pattern, rank = bench.plan, bench.layout, bench.pattern, self.group.transport.index
-        if separate := plan.inplace and plan.collective == "alltoall":
-            plan = replace(plan, inplace=False)
-            agreed(self.group.transport, partial(require_free, sum(buffer_lengths(plan, layout, [rank]).values())))
-            bench = CudaBench(plan, layout, pattern, [rank], self.group)
-        send, recv = (bench.address(rank, buffer) for buffer in USER_BUFFERS)
-        reduction, bench.tolerance = ("avg", _NCCL_AVERAGE_ERROR) if pattern.divisor > 1 else (pattern.reduction, 0)
-        call = Call(plan.collective, plan.root, reduction, pattern.dtype, layout.part_bytes, send, recv)
-        bench.use(self.group.nccl().collective(call), lambda: None)
-        yield bench
-        bench.tolerance = 0
-        if separate:
-            bench.free()
+    def nccl_bench(self, program: Program, layout: Layout, dtype: str, beside: CudaBench | None) -> Iterator[CudaBench]:
+        """NCCL's own collective, on the buffers of a plan `beside` it if they suit. Its alltoall cannot be in place."""
+        plan, rank = program.plan, self.group.transport.index
+        self.connect(with_nccl=True)
+        self.own_collectives.require_offered(plan.collective, choice := plan.nccl or NcclChoice())
+        if plan.inplace and plan.collective in NOT_IN_PLACE and shared_buffer(plan):
+            plan, beside = replace(plan, inplace=False), None
+        with explained_cuda_errors():
+            self.group.device.use()
+            if not beside:
+                agreed(self.group.transport, partial(require_free, sum(buffer_lengths(plan, layout, [rank]).values())))
+            bench = beside or CudaBench(plan, layout, Pattern.of(program, DATA_TYPES[dtype]), [rank], self.group)
+            rejection = None
+            try:
+                with self.own_collectives.on(bench, choice):
+                    yield bench
+            except UnsupportedError as error:  # all agents raise it together, so they can still free together
+                rejection = error
+            if not beside:
+                bench.free()
+            if rejection:
+                raise rejection

@@ -21,6 +21,9 @@ def up(
     metrics_port: Annotated[
         int | None, typer.Option(metavar="PORT", min=0, max=65535, help="For Prometheus. Default: any.")
     ] = None,
+    allow_env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Let --env set this variable too. Repeatable.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Start the service: a queue, and Ray's dashboard.
@@ -40,7 +43,10 @@ def up(
     from orch.orchestrator.service.config import ServiceFolder
     from orch.orchestrator.service.control import start_service
 
-    service, started = start_service(Database(options.db), options.address, dashboard_port, metrics_port)
+    allowed = tuple(allow_env or ())
+    service, started = start_service(Database(options.db), options.address, dashboard_port, metrics_port, allowed)
+    if missing := set(allowed).difference(service.allowed_env):
+        raise UsageError(f"The service is already up, and does not allow {min(missing)}. Run 'orch down' first.")
     if not started and options.address not in (None, "auto", service.joined or "local", service.address):
         raise UsageError(f"The service is already up on the cluster at {service.address}. Run 'orch down' first.")
     token = ServiceFolder().token

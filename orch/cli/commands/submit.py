@@ -31,6 +31,7 @@ def submit(
       orch submit plan.json -b 1K -e 1G --dtype bfloat16 --tag baseline
       orch submit allreduce --gpus 8 --out-of-place --apart -b 8K -e 4M -f 8
       orch submit reduce:packet --gpus 8 --root 3 --op max
+      orch submit nccl:allreduce --gpus 16 --nodes 2 -b 1K -e 1G --env NCCL_ALGO=Ring
       orch submit a.json b.json --size 1M --address auto --json
       orch submit plan.json --detach --priority 5 --retries 2
     """

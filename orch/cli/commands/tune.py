@@ -1,6 +1,7 @@
 """The commands that search for the fastest way to run a collective, and recall it."""
 
 import logging
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +11,8 @@ from orch.cli.output import notice, print_json, say
 from orch.cli.plan_options import TuneChoices
 from orch.cli.run_options import Detach, TuneSettings
 from orch.errors import OrchError, UsageError
+from orch.files import write_file
+from orch.phrases import counted
 from orch.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -31,13 +34,14 @@ def _numbers(flag: str, text: str | None) -> list[int]:
 def tune(
     targets: Annotated[
         list[str],
-        typer.Argument(metavar="PLAN|COLLECTIVE", help="Plans, or a collective for its built-in algorithms."),
+        typer.Argument(metavar="PLAN|COLLECTIVE", help="Plans, a collective for its built-ins, or nccl:COLLECTIVE."),
     ],
     choices: TuneChoices,
     settings: TuneSettings,
     threads: Annotated[str | None, typer.Option(metavar="T,T", help="The block sizes to try.")] = None,
     split: Annotated[str | None, typer.Option(metavar="K,K", help="The splits to try.")] = None,
     packet: Annotated[str | None, typer.Option(metavar="TYPE,TYPE", help="The packet types to try.")] = None,
+    channels: Annotated[str | None, typer.Option(metavar="C,C", help="NCCL's channel counts to try.")] = None,
     pattern: Annotated[str | None, typer.Option(metavar="GLOB", help="Try only candidates with such names.")] = None,
     list_only: Annotated[bool, typer.Option("--list", help="Print the candidates' names, and run nothing.")] = False,
     sort: Annotated[bool, typer.Option("--sort", help="Rank the trials at the end.")] = False,
@@ -54,6 +58,7 @@ def tune(
       orch tune allreduce --gpus 8 --size 4K --size 1M --size 256M
       orch tune plan.json -b 1K -e 16M -f 4 --threads 256,1024 --split 1,4
       orch tune my_allreduce.py --gpus 8 --param lanes=1,4 --param via=memory,packet
+      orch tune allreduce nccl:allreduce --gpus 16 --nodes 2 -b 1K -e 1G -f 4
       orch tune allgather --gpus 4 --pattern 'ring*' --list
     """
     cancel_on_termination()
@@ -67,7 +72,8 @@ def tune(
         resolve_target,
     )
 
-    space = make_space(_numbers("--threads", threads), _numbers("--split", split), _listed(packet), pattern)
+    geometries = _numbers("--threads", threads), _numbers("--split", split), _listed(packet)
+    space = make_space(*geometries, pattern, _numbers("--channels", channels))
     resolved: list[Plan | str] = []
     choices = choices._replace(nodes=settings.nodes)
     require_use_of_params(targets, choices)
@@ -94,12 +100,15 @@ def tune(
 
 
 def best(
-    collective: Annotated[str, typer.Argument(metavar="COLLECTIVE", help="Such as allreduce.")],
+    collective: Annotated[str | None, typer.Argument(metavar="COLLECTIVE", help="Such as allreduce.")] = None,
     gpus: Annotated[int | None, typer.Option(metavar="N", help="Only this number of ranks.")] = None,
     size: Annotated[str | None, typer.Option(metavar="S", help="Only the winner for this size.")] = None,
     output: Annotated[
         str | None, typer.Option("-o", "--output", metavar="FILE", help="Save the tuning, for orch.dispatch.")
     ] = None,
+    nccl_tuner: Annotated[
+        bool, typer.Option("--nccl-tuner", help="Write NCCL's winners instead, for NVIDIA's example tuner plugin.")
+    ] = False,
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
@@ -109,14 +118,21 @@ def best(
     Examples:
       orch best allreduce --gpus 8
       orch best allreduce --gpus 8 -o h100.json
+      orch best --nccl-tuner -o nccl_tuner.conf
     """
     from orch.cli.views.winners import print_best
     from orch.db.database import Database
     from orch.db.trials import stored_tunings
     from orch.plans.collectives import require_collective
 
+    name = collective and require_collective(collective.lower().removeprefix("nccl:"))
+    if nccl_tuner:
+        _export_for_nccl(name, gpus, size, output)
+        return
+    if not name:
+        raise UsageError("Name a collective, as in 'orch best allreduce', or give --nccl-tuner.")
     size_bytes = None if size is None else parse_size(size)
-    tunings = stored_tunings(Database(options.db), require_collective(collective), gpus)
+    tunings = stored_tunings(Database(options.db), name, gpus)
     shown = print_best(tunings, size_bytes, as_json, as_csv)
     if not shown:
         wanted = f"{collective} --gpus {gpus or 'N'}" + (f" --size {size}" if size else "")
@@ -127,3 +143,26 @@ def best(
         shown[0].save(output)
         if not options.quiet:
             notice(f"Wrote the newest of these tunings to {output}: {shown[0].setting}.")
+
+
+def _export_for_nccl(collective: str | None, gpus: int | None, size: str | None, output: str | None) -> None:
+    from orch.db.database import Database
+    from orch.db.trials import stored_nccl_tunings
+    from orch.tuning.nccl_tuner import tuner_file
+
+    if not output or size:
+        raise UsageError("--nccl-tuner writes one file for all sizes. Give -o FILE, and no --size.")
+    if not (settings := stored_nccl_tunings(Database(options.db), collective, gpus)):
+        wanted = f"nccl:{collective or 'allreduce'} --gpus {gpus or 'N'}"
+        raise OrchError(f"NCCL has not been tuned. Run 'orch tune {wanted}' first, which needs GPUs.")
+    write_file(output, tuner_file(settings).encode())
+    if options.quiet:
+        return
+    notice(f"Wrote {output}. Build plugins/tuner/example of NCCL 2.30.3 or later, and give every rank:")
+    notice(f"  NCCL_TUNER_PLUGIN=/path/to/libnccl-tuner-example.so NCCL_TUNER_CONFIG_FILE={shlex.quote(output)}")
+    for tuned in settings:
+        shape = f"{counted(tuned.defaults.ranks, 'rank')} on {counted(tuned.defaults.nodes, 'node')}"
+        notice(f"It has rows for {shape}: {tuned.setting}.")
+    notice(
+        "warning: with any other number of nodes or ranks, as in a subgroup, the plugin gives every call one channel."
+    )

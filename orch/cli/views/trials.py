@@ -76,9 +76,11 @@ class TrialPrinter(Watcher):
             if position == 0 and not self._for_script:
                 say()
             beside = [
-                f", against {figure(trial.time_us)} with the plan's own geometry"
+                f", against {figure(trial.time_us)} with "
+                + ("NCCL's default" if trial.is_nccl else "the plan's own geometry")
                 for trial in tuning.trials
-                if (trial.plan_digest, trial.size_bytes) == (winner.plan_digest, winner.size_bytes)
+                if trial.size_bytes == winner.size_bytes
+                and (trial.is_nccl or trial.plan_digest == winner.plan_digest)
                 and (trial.plan_digest, trial.geometry) in defaults
                 and trial.time_us
                 and trial is not winner

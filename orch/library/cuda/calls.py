@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cupy.cuda import runtime
 from msgspec.structs import replace
 
+from orch.dtypes import DATA_TYPES
 from orch.errors import UnsoundSizeError, UsageError
 from orch.library.cuda.placing import given_by_every_rank, usable_directly
 from orch.library.cuda.reachable import ReachableMemory
@@ -18,12 +19,13 @@ from orch.plans.ir import USER_BUFFERS, Buffer, Plan
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
 from orch.plans.lowering.program import Topology
+from orch.plans.nccl import NOT_IN_PLACE
 from orch.runtime.cuda.compiled import CompiledProgram
 from orch.runtime.cuda.executor import CudaExecutor
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import device_copy, explained_cuda_errors, in_turn, relaxed_capture
 from orch.runtime.cuda.memory import IslandMemory, require_free
-from orch.runtime.cuda.nccl import Enqueue
+from orch.runtime.cuda.nccl import Call, Enqueue
 from orch.runtime.transport import agreed, all_gather
 from orch.settings import Geometry
 
@@ -68,6 +70,7 @@ class PreparedCalls:
         self._rooms: dict[tuple[CompiledProgram, tuple[Buffer, ...]], list[_Room]] = {}
         self._counterparts: dict[object, Pointers] = {}
         self._calls: dict[object, Enqueue] = {}
+        self._spare_inputs: dict[int, int] = {}  # by their bytes
         self._executors: list[CudaExecutor] = []
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -124,6 +127,23 @@ class PreparedCalls:
                 before += _copy(source, send.address, send.nbytes) if send else []
                 after += _copy(recv.address, result, recv.nbytes) if recv else []
             enqueue = in_turn([*before, room.executor.bind(layout, pointers), *after])
+        self._remember(call, enqueue)
+
+    def prepare_nccl(self, call: object, launch: Launch, send: Tensor | None, recv: Tensor | None) -> None:
+        """For a size at which NCCL's own collective won the tuning."""
+        plan, before = launch.plan, []
+        source, result = (tensor.address if tensor else 0 for tensor in (send, recv))
+        if send and recv and plan.collective in NOT_IN_PLACE and not send.is_apart_from(recv):
+            if (capacity := 1 << (send.nbytes - 1).bit_length()) not in self._spare_inputs:
+                require_free(capacity)
+                with relaxed_capture():
+                    self._spare_inputs[capacity] = runtime.malloc(capacity)
+            before = _copy(source := self._spare_inputs[capacity], send.address, send.nbytes)
+        dtype, part_bytes = DATA_TYPES[launch.dtype], Layout.of(plan, launch.size).part_bytes
+        own = Call(plan.collective, plan.root, launch.reduction, dtype, part_bytes, source, result)
+        self._remember(call, in_turn([*before, self._group.nccl().collective(own)]))
+
+    def _remember(self, call: object, enqueue: Enqueue) -> None:
         if len(self._calls) == _CALLS_REMEMBERED:
             del self._calls[next(iter(self._calls))]
         self._calls[call] = enqueue
@@ -220,6 +240,8 @@ class PreparedCalls:
                 room.shared.free()
             for address in room.private.values():
                 runtime.free(address)
+        while self._spare_inputs:
+            runtime.free(self._spare_inputs.popitem()[1])
         self.reachable.close()
 
 

@@ -18,8 +18,8 @@ taken: Tally[Route] = Tally()
 
 
 def route_for(call: Situation, dtype: str, policy: Policy, always: bool) -> Route:
-    if policy.tuned(call, dtype):
-        return Route(call.collective, True, "it was tuned")
+    if tuned := policy.tuned(call, dtype):
+        return Route(call.collective, not tuned.plan.nccl, "NCCL won its tuning" if tuned.plan.nccl else "it was tuned")
     if always:
         return Route(call.collective, True, "ORCH_TORCH_ALWAYS is set")
     if call.ranks == 1:

@@ -112,7 +112,9 @@ class AgentActor:
         assert self._agent
         return self._agent
 
-    def locate(self) -> Location:
+    def locate(self, variables: dict[str, str]) -> Location:
+        """The first call, which also sets the run's own variables."""
+        os.environ.update(variables)
         context = ray.get_runtime_context()
         gpu_ids = context.get_accelerator_ids()["GPU"]
         return Location(context.get_node_id(), socket.gethostname(), gpu_ids, installed_versions(), os.getpid())

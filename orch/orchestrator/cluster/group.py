@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orch.agents.agent import Agent
 from orch.agents.measure import Measurement
+from orch.environment import parse_variables
 from orch.errors import FaultError, NodeLeftError, OrchError, ResourceError
 from orch.journal_entry import Entry
 from orch.orchestrator.cluster import ray_internals
@@ -58,15 +59,18 @@ class AgentGroup:
         placement: Placement,
         with_nccl: bool,
         patience_s: float | None,
-        stall_s: float,
+        settings: Settings,
         journal: Journal,
     ) -> None:
         """Forms the group, with its agents ordered by node and device."""
-        self._journal, self._stall_s, self._actors = journal, stall_s, actors
+        self._journal, self._stall_s, self._actors = journal, settings.stall_timeout, actors
+        self._variables = parse_variables(settings.env)
         self._names = [f"agent {agent} on {node.host}" for agent, (node, _) in enumerate(placement.seats)]
-        allowed = max(_LEAST_SETUP_SECONDS, min(patience_s or math.inf, stall_s))
+        allowed = max(_LEAST_SETUP_SECONDS, min(patience_s or math.inf, self._stall_s))
         limit = Limit(time.monotonic() + allowed, FaultError(f"The agents' set-up took over {allowed:g} s"), False)
-        locations = self._gather({j: Pending(actor, AgentActor.locate) for j, actor in enumerate(actors)}, limit)
+        locations = self._gather(
+            {j: Pending(actor, AgentActor.locate, self._variables) for j, actor in enumerate(actors)}, limit
+        )
         self._locations = locations
         machines = {"this machine": installed_versions()} | {
             f"{location.host} (node {location.node[:8]})": location.versions for location in locations
@@ -88,7 +92,8 @@ class AgentGroup:
         described = self.call_within(limit, Agent.connect)
         self.topology = Topology(placement.agent_of_rank, tuple(agent.island for agent in described))
         self.agents = [replace(agent, ranks=tuple(self.topology.ranks_of(j))) for j, agent in enumerate(described)]
-        self.peer_notes = list(dict.fromkeys(note for agent in described for note in agent.peer_notes))
+        noted = self.call(lambda agent: agent.backend.peer_notes) if len(set(self.topology.island_of_agent)) > 1 else []
+        self.peer_notes = list(dict.fromkeys(note for notes in noted for note in notes))
         for note in self.peer_notes:
             journal.warn(note)
 
@@ -166,7 +171,9 @@ class AgentGroup:
         islands = groupby(self.agents, lambda agent: (agent.node, agent.island))
         shape = " | ".join("+".join(str(len(agent.ranks)) for agent in members) for _, members in islands)
         nodes = counted(len({agent.node for agent in self.agents}), "node")
-        return f"{hardware}, {nodes}, ranks by agent {shape}{', timed apart' * apart}"
+        # What NCCL only logs changes no time.
+        chosen = "".join(f", {n}={value}" for n, value in sorted(self._variables.items()) if "NCCL_DEBUG" not in n)
+        return f"{hardware}, {nodes}, ranks by agent {shape}{', timed apart' * apart}{chosen}"
 
     @property
     def software(self) -> str:
@@ -225,7 +232,7 @@ def agent_group(
     with_nccl: bool = False,
     profile: str | None = None,
     journal: Journal | None = None,
-    stall_s: float = Settings().stall_timeout,
+    settings: Settings | None = None,
 ) -> Iterator[AgentGroup]:
     """Takes all the run's GPUs at once, waiting up to `patience_s` for them. See `Agent` for `with_nccl`.
 
@@ -250,7 +257,7 @@ def agent_group(
             ).remote(logging.getLogger("orch").getEffectiveLevel())
             cleanup.callback(ray.kill, actor)
             actors.append(actor)
-        yield AgentGroup(actors, placement, with_nccl, patience_s, stall_s, journal)
+        yield AgentGroup(actors, placement, with_nccl, patience_s, settings or Settings(), journal)
 
 
 @contextmanager

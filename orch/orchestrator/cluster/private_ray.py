@@ -11,26 +11,13 @@ from pathlib import Path
 import psutil
 
 from orch import processes
+from orch.environment import environment
 from orch.home import orch_home
 from orch.orchestrator.cluster import ray_internals
 from orch.ray_folders import ray_folder
 
 LOOPBACK = "127.0.0.1"
 OBJECT_STORE_BYTES = 512 << 20
-
-
-@contextmanager
-def environment(variables: dict[str, str]) -> Iterator[None]:
-    previous = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in previous.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 class PrivateRay:

@@ -24,6 +24,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     address: str | None
     dashboard_port: int | None
     metrics_port: int | None
+    allowed_env: tuple[str, ...] = ()
 
     def open_database(self) -> Database:
         os.environ.update(self.db_environment)

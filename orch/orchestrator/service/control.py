@@ -46,7 +46,11 @@ def _keeper_identity(folder: ServiceFolder) -> str:
 
 
 def start_service(
-    database: Database, address: str | None, dashboard_port: int | None, metrics_port: int | None
+    database: Database,
+    address: str | None,
+    dashboard_port: int | None,
+    metrics_port: int | None,
+    allowed_env: tuple[str, ...] = (),
 ) -> tuple[Service, bool]:
     """Returns the database's service, and whether this call started it."""
     folder = ServiceFolder()
@@ -69,6 +73,7 @@ def start_service(
                 address=None if address == "local" else address,
                 dashboard_port=dashboard_port,
                 metrics_port=metrics_port,
+                allowed_env=allowed_env,
             )
         )
         try:

@@ -202,7 +202,9 @@ def _serve(folder: ServiceFolder, address: str, keeper: str, restarts: int, last
         service = Service(
             socket.gethostname(), keeper, config.address, *cluster.endpoints(), [], 0, restarts, last_restart
         )
-        service = replace(service, autoscales=bool(config.address) and cluster.autoscales())
+        service = replace(
+            service, autoscales=bool(config.address) and cluster.autoscales(), allowed_env=config.allowed_env
+        )
         jobs = RayJobs(service.dashboard, str(folder.path), folder.job_command)
         asking = NodeRequests().keep if service.autoscales else None
         dispatcher = Dispatcher(database, service, cluster.nodes, jobs, Metrics(database).publish, ask_for_nodes=asking)

@@ -37,12 +37,13 @@ def main() -> int:
     folder, key = ServiceFolder(sys.argv[1]), AttemptKey(*map(int, sys.argv[2:]))
     log_to_stderr()
     try:
-        database = patiently(folder.read_config().open_database)
+        config = folder.read_config()
+        database = patiently(config.open_database)
         writer = RunWriter(database, key)
         with suppress(SupersededError), Cluster() as cluster:
             writer.begin(processes.identify())
             _stand_in_for_command(writer)
-            conduct(writer, cluster, log_entry)
+            conduct(writer, cluster, log_entry, allowed_env=config.allowed_env)
         run = patiently(lambda: find_run(database, key.run_id))
     except OrchError as error:
         _logger.error("error: %s", error)

@@ -54,6 +54,7 @@ def arrange(
             run.backend or asked.backend,
             asked.share,
             asked.exclusive,
+            asked.needs_own_gpus,
             asked.nodes,
             asked.on,
             asked.exclude,

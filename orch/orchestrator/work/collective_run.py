@@ -8,9 +8,10 @@ import msgspec
 
 from orch.db.values import Subject
 from orch.loading.choices import PlanChoices
-from orch.loading.naming import PlanLike, bare_collective, plan_for, shape_for
+from orch.loading.naming import PlanLike, bare_collective, nccl_for, plan_for, shape_for
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.work.interface import AttemptContext, Work
+from orch.orchestrator.work.nccl_run import NcclRun
 from orch.orchestrator.work.plan_run import PlanRun, require_runnable
 from orch.plans.algorithms import shape_of
 from orch.plans.ir import Plan
@@ -25,6 +26,8 @@ class Wanted(NamedTuple):
 
 
 def run_of(named: PlanLike, choices: PlanChoices, settings: Settings) -> Work:
+    if own := nccl_for(named, choices):
+        return NcclRun(own, settings)
     if not bare_collective(named):
         return PlanRun(plan_for(named, choices._replace(nodes=settings.nodes)), settings)
     shape = shape_for(str(named), choices)

@@ -32,8 +32,7 @@ class AttemptContext(NamedTuple):
 
         self.cluster.connect(settings.backend != "cpu")
         profile = settings.nsys and f"{settings.nsys}/orch_run{self.journal.writer.run_id}"
-        stall_s = settings.stall_timeout
-        with agent_group(self.placement, settings.timeout, with_nccl, profile, self.journal, stall_s) as group:
+        with agent_group(self.placement, settings.timeout, with_nccl, profile, self.journal, settings) as group:
             yield group
 
 

@@ -10,7 +10,7 @@ from orch.settings import Settings
 
 
 def method_notes(program: Program, group: AgentGroup, settings: Settings, with_nccl: bool) -> list[str]:
-    notes = _how_it_ran(program, on_gpu=bool(group.gpus_used)) + group.peer_notes
+    notes = [] if program.plan.nccl else _how_it_ran(program, on_gpu=bool(group.gpus_used)) + group.peer_notes
     if settings.apart and group.gpus_used:
         notes.append("Each launch followed a small unrelated kernel, whose own time was taken off.")
     return notes + (_baseline(program.plan, group.gpus_used, with_nccl) if settings.baseline else [])

@@ -3,13 +3,13 @@
 import statistics
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from orch.agents.measure import Measurement
 from orch.plans.collectives import collective_of, shared_buffer
 from orch.plans.ir import Plan
 from orch.plans.lowering.program import Program
-from orch.records import Result, Trial
+from orch.records import NcclChoice, Result, Trial
 
 
 def _timed(plan: Plan, size: int, dtype: str, time_us: float | None) -> Result:
@@ -23,7 +23,8 @@ def _timed(plan: Plan, size: int, dtype: str, time_us: float | None) -> Result:
 
 
 def winner_result(plan: Plan, trial: Trial) -> Result:
-    return replace(_timed(plan, trial.size_bytes, trial.dtype, trial.time_us), candidate=trial.candidate)
+    used = {name: getattr(trial, name) for name in NcclChoice.__struct_fields__}
+    return replace(_timed(plan, trial.size_bytes, trial.dtype, trial.time_us), candidate=trial.candidate, **used)
 
 
 def summarise(program: Program, size: int, dtype: str, measurement: Measurement, gpus_used: int) -> Result:
@@ -34,6 +35,7 @@ def summarise(program: Program, size: int, dtype: str, measurement: Measurement,
         threads=measurement.threads,
         exchanges=len(program.exchanges),
         crossing_bytes=measurement.crossing_bytes,
+        **asdict(measurement.used or NcclChoice()),
     )
     if measurement.wrong:
         return result

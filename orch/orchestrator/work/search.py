@@ -15,17 +15,18 @@ from orch.db.journal import read_entries
 from orch.db.values import Subject
 from orch.errors import OrchError, UsageError
 from orch.loading.choices import PlanChoices, combinations
-from orch.loading.naming import PlanLike, bare_collective, is_python, plan_for
+from orch.loading.naming import PlanLike, bare_collective, is_python, nccl_for, plan_for
 from orch.orchestrator.placement import Placement
 from orch.orchestrator.work.interface import AttemptContext
+from orch.orchestrator.work.nccl_run import for_nccl
 from orch.orchestrator.work.plan_run import require_runnable
 from orch.orchestrator.work.sweep_sizes import tuning_sizes
 from orch.plans.collectives import COLLECTIVES
-from orch.plans.formats.loader import parse_plan
 from orch.plans.ir import Plan
+from orch.plans.nccl import NOT_IN_PLACE, parse_stored, with_choice
 from orch.records import Run, Trial
 from orch.settings import Settings, as_list, make_geometry
-from orch.tuning.candidates import Candidate, Space, built_ins, candidates, label_plans
+from orch.tuning.candidates import MOST_CHANNELS, Candidate, Space, built_ins, candidates, label_plans
 from orch.tuning.results import Tuning
 
 
@@ -48,7 +49,7 @@ class Search:
     @classmethod
     def restore(cls, source: bytes, origin: str, settings: Settings) -> Self:
         stored = msgspec.msgpack.decode(source, type=_Stored)
-        plans = {label: parse_plan(*plan) for label, plan in stored.plans.items()}
+        plans = {label: parse_stored(*plan) for label, plan in stored.plans.items()}
         return cls(plans, settings, stored.space, stored.budget_s, stored.fresh)
 
     @property
@@ -83,11 +84,16 @@ class Search:
         ranks_per_gpu = None if backend == "cpu" else max((ranks for _, ranks in seats), default=1)
         return candidates(self.plans, self.space, ranks_per_gpu)
 
+    def _of_nccl(self) -> list[Candidate]:
+        own = {label: plan for label, plan in self.plans.items() if plan.nccl}
+        return candidates(own, self.space._replace(pattern=None), 1)
+
     def tuning_of(self, database: Database, run: Run) -> Tuning:
         """From this search's finished run, even if no candidate won."""
         for entry in reversed(read_entries(database, run.id, 0).values()):
             if outcome := entry.outcome:
-                sources = {plan.digest: plan.source for plan in self.plans.values()}
+                tried = [*self.plans.values(), *(each.plan for each in self._of_nccl())]
+                sources = {plan.digest: plan.source for plan in tried}
                 shape = self.first.collective, self.first.ranks
                 return Tuning(*shape, outcome.setting, outcome.trials, sources.__getitem__, run.backend or "")
         raise OrchError(run.error or f"The search, run {run.id}, was cancelled. Run it again to resume.")
@@ -98,12 +104,15 @@ def require_winner(trials: Sequence[Trial]) -> None:
         raise OrchError("No candidate gave a right result, so there is no winner. Each trial has its reason.")
 
 
-def make_space(threads: Any, split: Any, packet: Any, pattern: str | None) -> Space:
+def make_space(threads: Any, split: Any, packet: Any, pattern: str | None, channels: Any = ()) -> Space:
+    for count in (count for count in as_list(channels) if count not in range(1, MOST_CHANNELS + 1)):
+        raise UsageError(f"--channels has {count!r}. Give numbers from 1 to {MOST_CHANNELS}.")
     return Space(
         [make_geometry(count, 1, "ll16").threads or 0 for count in as_list(threads)],
         [make_geometry(None, count, "ll16").split for count in as_list(split)],
         [make_geometry(None, 1, name).packet for name in as_list(packet)],
         pattern,
+        as_list(channels),
     )
 
 
@@ -111,6 +120,8 @@ def resolve_target(target: PlanLike, choices: PlanChoices) -> Sequence[Plan | st
     """Plans, or the name of a collective whose built-in algorithms are wanted. Each param has a list of values."""
     if collective := bare_collective(target):
         return [collective]
+    if own := nccl_for(target, choices._replace(params={})):
+        return [own]
     if isinstance(target, str) and not os.path.lexists(target) and target.isalpha():
         raise UsageError(
             f"{target!r} is neither a file nor a collective. The collectives are {', '.join(COLLECTIVES)}."
@@ -150,6 +161,13 @@ def make_searches(
     for contest in contests:
         plans = named.get(contest, {})
         known = {plan.digest for plan in plans.values()}
-        plans |= label_plans((plan for plan in files[contest] if plan.digest not in known), taken=list(plans))
-        searches.append(Search(plans, settings, space, budget_s and budget_s / len(contests), fresh))
+        given = (plan for plan in files[contest] if plan.digest not in known and not plan.nccl)
+        plans |= label_plans(given, taken=list(plans))
+        own = next((plan for plan in files[contest] if plan.nccl), None)
+        if own:  # in the form of its rivals, so that they do the same job
+            in_place = bool(plans) and all(plan.inplace for plan in plans.values())
+            follows = choices.inplace is None and own.collective not in NOT_IN_PLACE
+            plans["nccl:"] = with_choice(own, None, in_place) if follows else own
+        budget = budget_s and budget_s / len(contests)
+        searches.append(Search(plans, for_nccl(settings) if own else settings, space, budget, fresh))
     return searches

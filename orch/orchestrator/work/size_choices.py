@@ -15,7 +15,7 @@ from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
 from orch.settings import Geometry, Settings
 from orch.sizes import format_size
-from orch.tuning.candidates import Candidate, candidate
+from orch.tuning.candidates import MOST_CHANNELS, NO_GEOMETRY, Candidate, Space, candidate, candidates
 from orch.tuning.choosing import Policy
 from orch.tuning.results import best_trial
 from orch.tuning.untuned import Situation, filling_split, untuned_choice
@@ -35,7 +35,9 @@ class OnePlan:
 
     def admit(self, plan: Plan, size: int, split: int) -> str:
         """Extends the plan's verdict to this launch, or says why it cannot run."""
-        if plan.digest not in self.verdicts:
+        if plan.nccl:
+            self.verdicts[plan.digest] = None
+        elif plan.digest not in self.verdicts:
             self.verdicts[plan.digest] = checked = examine(plan)
             self._coverage[plan.digest] = Coverage(plan, checked)
         if so_far := self.verdicts[plan.digest]:
@@ -82,6 +84,24 @@ class OnePlan:
             elif split > 2:
                 notes.append(f"The plan may have too few blocks to fill a GPU's links. Try --split {split}.")
         return Choices(by_size, list(dict.fromkeys(notes)))
+
+
+class OwnCollective(OnePlan):
+    def choose(self, group: AgentGroup, sizes: Sequence[int]) -> Choices:
+        plan, settings, setting = self.plan, self._settings, group.setting(self._settings.apart)
+        by_size, notes = dict.fromkeys(sizes, Candidate("", plan, NO_GEOMETRY)), []
+        if not settings.tuned:
+            return Choices(by_size, [])
+        every = Space(channels=range(1, MOST_CHANNELS + 1))
+        variants = {each.plan.digest: each for each in candidates({"nccl": plan}, every, 1)}
+        trials = patiently(lambda: stored_trials(self._database, setting, variants))
+        for size in sizes:
+            if trial := best_trial(trials, size, settings.dtype):
+                by_size[size] = variants[trial.plan_digest]
+                self.admit(by_size[size].plan, size, 1)
+            outcome = f"--tuned chose {trial.candidate}" if trial else f"no tuning fits on {setting}"
+            notes.append(f"At {format_size(size)}, {outcome}.")
+        return Choices(by_size, notes)
 
 
 class AsACommunicatorWould(OnePlan):

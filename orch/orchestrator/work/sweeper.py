@@ -54,7 +54,9 @@ class Sweeper:
 
     def _run_on_agents(self, placement: Placement, sizes: list[int]) -> None:
         plan, settings, writer = self._plan, self._settings, self._writer
-        with_nccl = bool(settings.baseline) and placement.backend == "cuda" and len(placement.seats) == plan.ranks
+        with_nccl = (
+            bool(settings.baseline or plan.nccl) and placement.backend == "cuda" and len(placement.seats) == plan.ranks
+        )
         with self._attempt.agents(settings, with_nccl) as group:
             choices, notes = self._chooser.choose(group, sizes)
             programs = {
@@ -106,7 +108,8 @@ class Sweeper:
         result = replace(result, candidate=choice.name or None)
         nccl, at_size, error = measurement.nccl, f"At size {format_size(size)}", None
         if measurement.wrong:
-            error = f"{at_size}: {self._plan.origin} gave a wrong result: {measurement.fault}. Try 'orch check' on it."
+            advice = "Run 'orch doctor'" if choice.plan.nccl else "Try 'orch check' on it"
+            error = f"{at_size}: {self._plan.origin} gave a wrong result: {measurement.fault}. {advice}."
         elif nccl and nccl.wrong:
             error = f"{at_size}: NCCL's own collective gave a wrong result: {nccl.fault}. Run 'orch doctor'."
         sampled = Sampled(position, result, measurement.samples_us, nccl.samples_us if nccl else [])

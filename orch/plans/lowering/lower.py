@@ -23,6 +23,8 @@ def lower(
     """Without `checked`, orch adds every safeguard that a real plan has been seen to need."""
     require_in_range(plan)
     reduction = chosen_reduction(plan, op)
+    if plan.nccl:
+        return Program(plan, topology, (), Safeguards(), reduction, sizes_vary)
     if len(set(topology.island_of_agent)) > 1:
         return with_reduction(_across_islands(plan, topology, checked or examine(plan), sizes_vary), reduction)
     return with_reduction(_on_one_island(plan, topology, checked, sizes_vary), reduction)

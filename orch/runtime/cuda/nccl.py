@@ -77,14 +77,14 @@ def new_unique_id() -> bytes:
 
 
 class Nccl:
-    def __init__(self, size: int, unique_id: bytes, rank: int) -> None:
-        """Blocks until every rank has called it."""
+    def __init__(self, size: int, unique_id: bytes, rank: int, making: Callable[..., Any] | None = None) -> None:
+        """Blocks until every rank has called it. `making` stands in for CuPy's class of communicators."""
         self._library, self._size, self._rank = nccl_library(), size, rank
         self._peers: Sequence[int] = range(size)
         self.failure: OrchError | None = None
         self._asking = threading.Lock()  # an aborted communicator must not be asked anything
         with _explained():
-            self._communicator = self._library.NcclCommunicator(size, unique_id, rank)
+            self._communicator = (making or self._library.NcclCommunicator)(size, unique_id, rank)
 
     def among(self, agents: Sequence[int]) -> "Nccl":
         """Only for exchanges among these, whose parcels number them from 0."""

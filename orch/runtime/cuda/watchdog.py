@@ -10,9 +10,10 @@ from cuda.bindings import driver as cuda
 from cupy.cuda import driver, runtime
 
 from orch.errors import FaultError, OrchError
+from orch.plans.nccl import PAIRS
 from orch.runtime.cuda.launching import relaxed_capture
 from orch.runtime.cuda.memory import HostWords
-from orch.runtime.cuda.nccl import Enqueue, Nccl, Parcel
+from orch.runtime.cuda.nccl import Call, Enqueue, Nccl, Parcel
 
 _LOOK_SECONDS = 0.1
 _INSIDE, _BEGUN = 0, 1  # the GPU sets both words as an exchange begins, and clears the first as it ends
@@ -30,7 +31,14 @@ class WatchedNccl(Nccl):
         self._watcher.start()
 
     def exchange(self, parcels: Iterable[Parcel]) -> Enqueue:
-        exchange, flags = super().exchange(parcels), self._flags.address
+        return self._watched(super().exchange(parcels))
+
+    def collective(self, call: Call) -> Enqueue:
+        enqueue = super().collective(call)
+        return self._watched(enqueue) if call.collective in PAIRS else enqueue  # the others are exchanges
+
+    def _watched(self, exchange: Enqueue) -> Enqueue:
+        flags = self._flags.address
 
         def enqueue(stream: int) -> None:
             self._enqueueing_since = time.monotonic()

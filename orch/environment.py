@@ -1,0 +1,48 @@
+"""Environment variables: those that a run may set for its agents, and setting some for a while."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+
+from orch.errors import UsageError
+
+# These make NCCL load code, read more settings, or write a file of the submitter's choosing, as the service's user.
+_POWERFUL = re.compile(r"PLUGIN|_LIB|_PATH$|CONF_FILE|DUMP_FILE|DEBUG_FILE")
+_MOST_CHARACTERS = 4096
+
+
+def parse_variables(assignments: Iterable[str]) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not (equals and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and value.isprintable()):
+            raise UsageError(f"--env is {assignment!r:.80}. Give NAME=VALUE, as in --env NCCL_ALGO=Ring.")
+        if len(assignment) > _MOST_CHARACTERS:
+            raise UsageError(f"--env {name:.80} has over {_MOST_CHARACTERS:,} characters, which is the limit.")
+        if variables.setdefault(name, value) != value:
+            raise UsageError(f"--env {name} is given two values. Give one.")
+    return variables
+
+
+def require_allowed(assignments: Iterable[str], allowed: Collection[str]) -> None:
+    for name in (name for name in parse_variables(assignments) if name not in allowed):
+        advice = f"The service's owner can allow it with 'orch up --allow-env {name}', or set it where Ray starts."
+        if not name.startswith("NCCL_") or not name.isupper():
+            raise UsageError(f"--env sets only NCCL_* variables, in capitals, and {name} is none. {advice}")
+        if _POWERFUL.search(name):
+            raise UsageError(f"--env {name} is refused, since it can load a library or write a file. {advice}")
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    previous = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in previous.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
