@@ -80,9 +80,11 @@ struct Items {
   INLINE void await(int start, Packet<N> (&packets)[Batch][Unroll]) const {
     for (Patience patience;;) {
       int late = -1;
-      UNROLL for (int s = 0; s < Batch && start + s < S::packet_sources; ++s)
+      UNROLL for (int s = 0; s < Batch && start + s < S::packet_sources; ++s) {
+        u64 address = packets_from(start + s);
         UNROLL for (int u = 0; u < Unroll; ++u)
-          if (live(u)) packets[s][u].load(packets_from(start + s) + 2 * u * STRIDE);
+          if (live(u)) packets[s][u].load(address + 2 * u * STRIDE);
+      }
       UNROLL for (int s = 0; s < Batch && start + s < S::packet_sources; ++s)
         UNROLL for (int u = 0; u < Unroll; ++u) late = live(u) && !packets[s][u].ready(frame.flag()) ? s : late;
       if (late < 0) return;
@@ -124,9 +126,11 @@ struct Items {
   }
 
   INLINE void write_packets(const Packet<N> (&packets)[Unroll]) const {
-    UNROLL for (int d = 0; d < S::packet_destinations; ++d)
+    UNROLL for (int d = 0; d < S::packet_destinations; ++d) {
+      u64 address = packets_from(S::packets_at + d);
       UNROLL for (int u = 0; u < Unroll; ++u)
-        if (live(u)) packets[u].store(packets_from(S::packets_at + d) + 2 * u * STRIDE);
+        if (live(u)) packets[u].store(address + 2 * u * STRIDE);
+    }
   }
 
   INLINE void write(const Words<N> (&results)[Unroll]) const {

@@ -88,6 +88,8 @@ template <class S, int Moves>
 INLINE void sweep_long(const Frame& frame, int at, u64 first, u64 last) {
   using P = Pace<S>;
   using Run = Items<S, typename P::Access, P::long_unroll, P::long_batch>;
+  // Warps that poll early slow down those that still send, by a tenth of a long launch.
+  if constexpr (S::packet_sources > 0) synchronise();
   ROLLED for (int move_at = at; move_at < at + Moves * S::slots; move_at += S::slots) {
     Bounds<S> bounds(frame, move_at, first, last);
     u32 thread = threadIdx.x;

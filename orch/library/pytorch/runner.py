@@ -110,40 +110,34 @@ class Runner:
 
     def run(self, calls: Sequence[Call], is_async: bool) -> Any:
         """A call that is not `is_async` runs on the current stream, and needs no waiting for."""
-        if not is_async:
-            for call in calls:
-                self._enqueue(call)
-            if self._waits_block:
-                return self._work(torch.cuda.current_stream(self._order.device), calls)
+        stream = self._order.branch_off() if is_async else self._order.take_turn(self._order.current())
+        for call in calls:
+            if not is_async or (_is_plain(call.sends) and (call.recvs is call.sends or _is_plain(call.recvs))):
+                self._enqueue(call, stream.cuda_stream)
+            else:
+                with torch.cuda.stream(stream):  # for the copies
+                    self._enqueue(call, stream.cuda_stream)
+            if is_async:  # their memory is not reused before the work ends
+                for tensor in call.sends if call.recvs is call.sends else (*call.sends, *call.recvs):
+                    tensor.record_stream(stream)
+        if not (is_async or self._waits_block):
             return _IN_STREAM_ORDER
-        side = self._order.side
-        side.wait_stream(torch.cuda.current_stream(side.device))
-        with torch.cuda.stream(side):
-            for call in calls:
-                self._enqueue(call)
-                for tensor in (*call.sends, *call.recvs):
-                    tensor.record_stream(side)  # its memory is not reused before the work ends
-        return self._work(side, calls)
+        results = [tensor for call in calls for tensor in call.recvs]
+        return Enqueued(self._order, stream, results, self.raise_if_failed, self._waits_block)
 
     def barrier(self) -> Enqueued:
         """As NCCL's, waiting for it holds the host."""
         assert self.comm
-        self.comm.barrier(self._order.take_turn())
-        return Enqueued(torch.cuda.current_stream(self._order.device), [], self.raise_if_failed, blocks=True)
+        self.comm.barrier(stream := self._order.take_turn(self._order.current()))
+        return Enqueued(self._order, stream, [], self.raise_if_failed, blocks=True)
 
-    def _work(self, stream: Any, calls: Sequence[Call]) -> Enqueued:
-        results = [tensor for call in calls for tensor in call.recvs]
-        return Enqueued(stream, results, self.raise_if_failed, self._waits_block)
-
-    def _enqueue(self, call: Call) -> None:
+    def _enqueue(self, call: Call, stream: int) -> None:
         assert self.comm
         name, sends, recvs, op, root, _ = call
         send = recv = _joined(sends) if sends else None
         if recvs and recvs is not sends:
             recv = recvs[0] if _is_plain(recvs) else recvs[0].new_empty(sum(each.numel() for each in recvs))
-        self.comm._call(
-            name, COLLECTIVES[name], self._preferences.policy, send, recv, self._order.take_turn(), root, op
-        )
+        self.comm._call(name, COLLECTIVES[name], self._preferences.policy, send, recv, stream, root, op)
         if recvs and recv is not None and recv is not recvs[0]:
             for tensor, part in zip(recvs, recv.chunk(len(recvs)), strict=True):
                 tensor.detach().copy_(part.view(tensor.shape))

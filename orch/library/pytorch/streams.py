@@ -19,23 +19,39 @@ def waits_block() -> bool:
 
 
 class StreamOrder:
-    """A Communicator's calls must not overlap, so each stream that takes over waits for the one before."""
+    """A Communicator's calls must not overlap, so each stream that takes over waits for the one before.
+
+    PyTorch's helpers for streams take several microseconds each, so this keeps its own objects.
+    """
 
     def __init__(self, device: int) -> None:
         self.device = device
-        self.side = torch.cuda.Stream(device, priority=-1)
-        self._last, self._last_handle = self.side, self.side.cuda_stream
+        self.side = self._last = torch.cuda.Stream(device, priority=-1)
+        self._streams: dict[int, Any] = {}
+        self._handover = torch.cuda.Event()
 
-    def take_turn(self) -> int:
-        """For the current stream, whose handle it returns."""
-        handle: int = torch._C._cuda_getCurrentRawStream(self.device)
-        if handle != self._last_handle:
-            current = torch.cuda.current_stream(self.device)
+    def current(self) -> Any:
+        handle = torch._C._cuda_getCurrentRawStream(self.device)
+        if handle not in self._streams:
+            self._streams[handle] = torch.cuda.current_stream(self.device)
+        return self._streams[handle]
+
+    def take_turn(self, stream: Any) -> Any:
+        if stream is not self._last:
             # A capture cannot wait for work outside it, and PyTorch has waited for all of that as it began.
-            if _is_capturing(current) == _is_capturing(self._last):
-                current.wait_stream(self._last)
-            self._last, self._last_handle = current, handle
-        return handle
+            if _is_capturing(stream) == _is_capturing(self._last):
+                self._follow(self._last, stream)
+            self._last = stream
+        return stream
+
+    def branch_off(self) -> Any:
+        """The side stream takes the turn, after all that is on the current one."""
+        self._follow(self.current(), self.side)
+        return self.take_turn(self.side)
+
+    def _follow(self, earlier: Any, later: Any) -> None:
+        self._handover.record(earlier)
+        self._handover.wait(later)
 
 
 def _is_capturing(stream: Any) -> bool:
@@ -46,14 +62,17 @@ def _is_capturing(stream: Any) -> bool:
 class Enqueued(dist.Work):  # type: ignore[misc]
     """All that is on a stream so far. As with NCCL, `wait` holds the caller's stream, and with a timeout the host."""
 
-    def __init__(self, stream: Any, results: list[Any], raise_if_failed: Callable[[], None], blocks: bool) -> None:
+    def __init__(
+        self, order: StreamOrder, stream: Any, results: list[Any], raise_if_failed: Callable[[], None], blocks: bool
+    ) -> None:
         super().__init__()
-        self._stream, self._results, self._raise_if_failed, self._blocks = stream, results, raise_if_failed, blocks
-        self._event = stream.record_event()
-        self._future: Any = None
+        self._order, self._stream, self._results = order, stream, results
+        self._raise_if_failed, self._blocks = raise_if_failed, blocks
+        self._event, self._future = torch.cuda.Event(), None
+        self._event.record(stream)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+        self._event.wait(self._order.current())
         if timeout:
             deadline = time.monotonic() + timeout.total_seconds()
             while not self._event.query():
@@ -78,9 +97,9 @@ class Enqueued(dist.Work):  # type: ignore[misc]
 
     def get_future(self) -> Any:
         if self._future is None:
-            self._future = torch.futures.Future(devices=[self._stream.device])
+            self._future = future = torch.futures.Future(devices=[self._stream.device])
             with torch.cuda.stream(self._stream):
-                self._future.set_result(self._results)
+                future.set_result(self._results)
         return self._future
 
 
