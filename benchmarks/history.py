@@ -19,8 +19,9 @@ import sqlalchemy as sa
 
 import orch
 from orch.db import tables
-from orch.db.creation import Imported, NewRun, create_imported
+from orch.db.creation import Finished, NewRun
 from orch.db.database import Database
+from orch.db.importing import store_import
 from orch.db.rows import store_plan, store_results
 from orch.db.values import Sampled, Subject
 from orch.records import AgentInfo, Gpu
@@ -53,7 +54,7 @@ def _store_models(database: Database, chance: random.Random) -> None:
             for rank, gpu in enumerate(gpus)
         ]
         new = NewRun(Subject(f"{number:064x}", f"plan{number}", "allreduce", AGENTS, "plan.json"), Settings())
-        run_id, _ = create_imported(database, new, Imported("cuda", str(number), [], agents=agents))
+        run_id = store_import(database, new, Finished("cuda", str(number), [], agents=agents)).run_id
         rows = []
         for position in range(SIZES):
             samples = [[round(chance.gauss(50, 0.1), 2) for _ in range(20)] for _ in range(AGENTS)]

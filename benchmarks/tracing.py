@@ -17,8 +17,9 @@ import numpy as np
 
 import orch
 from orch.agents.agent import Agent
-from orch.db.creation import Imported, NewRun, create_imported
+from orch.db.creation import Finished, NewRun
 from orch.db.database import Database
+from orch.db.importing import store_import
 from orch.db.traces import pack_trace
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
@@ -78,7 +79,7 @@ def export_cost() -> None:
         db = Path(folder, "orch.db")
         trace = Trace(1, spans, np.stack([waits - 127, waits], axis=1), 0)
         new = NewRun(orch.new_plan("allreduce", 16), Settings(trace=True))
-        create_imported(Database(db), new, Imported("cuda", "made up", [], traces=[pack_trace(trace, [])]))
+        store_import(Database(db), new, Finished("cuda", "made up", [], traces=[pack_trace(trace, [])]))
         started = time.perf_counter()
         subprocess.run(
             [sys.executable, "-m", "orch", "trace", "1", "-q", "--db", db, "-o", f"{folder}/t.json"], check=True

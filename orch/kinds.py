@@ -9,6 +9,7 @@ class RunKind(NamedTuple):
     is_one_plan: bool = False  # whether it has a verdict, and its results speak for a plan
     no_rerun: str | None = None  # why `rerun` refuses it, and what to do instead
     listed_unqueued: bool = True  # whether `runs` lists it, and `last` names it, if it ran without the service
+    has_times: bool = True  # False if it only gives rise to other runs
 
     @property
     def is_imported(self) -> bool:

@@ -178,10 +178,17 @@ class Run(Struct, frozen=True, kw_only=True):
     kind: str = "plan"
     method: str | None = None  # how its times were taken
     attempts: list[Attempt] = field(default_factory=list)
+    user: str | None = None  # None in a run from before this was recorded
+    hosts: list[str] = field(default_factory=list)
+    measured_at: datetime | None = None  # when it was created, if nothing better is known
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise ValueError(f"{self.kind!r} is not a kind of run that this orch knows")
+
+    @property
+    def date(self) -> datetime:
+        return self.measured_at or self.created_at
 
     @property
     def traits(self) -> RunKind:

@@ -52,7 +52,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         ),
     ] = "float16"
     op: Annotated[
-        str | None, Option("The reduction: sum, avg, min or max.", "NAME", choices=("sum", "avg", "min", "max"))
+        str | None,
+        Option("The reduction: sum, avg, min or max.", "NAME", choices=("sum", "avg", "min", "max"), compared=False),
     ] = None
     iters: Annotated[int | None, _shared("Timed launches a size. Default: by its time.", "N", within=(1, 10**6))] = None
     warmup: Annotated[int | None, _shared("Launches before the timing.", "N", within=(0, 10**6))] = None

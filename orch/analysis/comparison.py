@@ -49,6 +49,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     base: int
     run: int
     state: str  # the run's
+    base_state: str
     tolerance: float
     slower: bool
     overall: Change  # the geometric mean over the sizes
@@ -79,22 +80,29 @@ def parse_tolerance(tolerance: str | float) -> float:
 def compare(base: RunLike, run: RunLike, *, tolerance: str | float = "5%", db: Location = None) -> Comparison:
     """Compares the times of the sizes that both runs have."""
     allowed, database = parse_tolerance(tolerance), Database(db)
-    before, after = find_run(database, base), find_run(database, run)
+    return compare_runs(database, find_run(database, base), find_run(database, run), allowed)
+
+
+def compare_runs(database: Database, before: Run, after: Run, allowed: float, among: int = 1) -> Comparison:
+    """As one of `among` comparisons, whose intervals hold together."""
     for each in (before, after):
         if each.state in UNFINISHED:
             raise UsageError(f"Run {each.id} is still {each.state}. 'orch wait {each.id}' waits for it.")
     timed_before, timed_after = _timed(database, before), _timed(database, after)
     if not (pairs := _pair(timed_before, timed_after)):
         problem = f"Runs {before.id} and {after.id} have no timed size in common."
-        if after.state != "succeeded":
-            raise OrchError(f"{problem} Run {after.id} {after.state}: 'orch show {after.id}' says why.")
+        for each, kind in ((after, OrchError), (before, UsageError)):
+            if each.state != "succeeded":
+                role = f"The base, run {each.id}," if each is before else f"Run {each.id}"
+                raise kind(f"{problem} {role} {each.state}: 'orch show {each.id}' says why.")
         raise UsageError(f"{problem} Submit both with the same sizes.")
-    overall, sizes = judge(pairs, allowed)
+    overall, sizes = judge(pairs, allowed, among)
     differing = differences(before, after)
     return Comparison(
         base=before.id,
         run=after.id,
         state=after.state,
+        base_state=before.state,
         tolerance=allowed,
         slower=any(each.verdict == "slower" for each in (overall, *sizes)),
         overall=overall,
@@ -131,7 +139,7 @@ def _change(ratio: noise.Estimate, among: int, tolerance: float) -> Change:
     return Change(change=change, low=low, high=high, verdict="slower" if slower else "faster" if faster else "same")
 
 
-def judge(pairs: Sequence[tuple[Timed, Timed]], tolerance: float) -> tuple[Change, list[SizeChange]]:
+def judge(pairs: Sequence[tuple[Timed, Timed]], tolerance: float, among: int = 1) -> tuple[Change, list[SizeChange]]:
     ratios = [after.estimate().minus(before.estimate()) for before, after in pairs]
     sizes = [
         SizeChange(
@@ -140,11 +148,11 @@ def judge(pairs: Sequence[tuple[Timed, Timed]], tolerance: float) -> tuple[Chang
             inplace=after.result.inplace,
             base_time_us=before.result.time_us or 0,
             time_us=after.result.time_us or 0,
-            **structs.asdict(_change(ratio, len(pairs), tolerance)),
+            **structs.asdict(_change(ratio, among * len(pairs), tolerance)),
         )
         for (before, after), ratio in zip(pairs, ratios, strict=True)
     ]
-    return _change(noise.mean(ratios), 1, tolerance), sizes
+    return _change(noise.mean(ratios), among, tolerance), sizes
 
 
 def _notices(base: Run, run: Run, pairs: Sequence[tuple[Timed, Timed]], differing: Sequence[Difference]) -> list[str]:
@@ -159,7 +167,10 @@ def _notices(base: Run, run: Run, pairs: Sequence[tuple[Timed, Timed]], differin
     compared = {after.result.size_bytes for _, after in pairs}
     for side, each in enumerate((base, run)):
         if each.state != "succeeded":
-            notices.append(f"Run {each.id} {each.state}, so only the sizes that it finished count.")
+            notices.append(
+                f"Run {each.id} {each.state}, so only the sizes that it finished count."
+                + " It is the base." * (not side)
+            )
         if any(len(pair[side].samples_us) < 2 for pair in pairs):
             notices.append(f"Run {each.id} has no samples to judge its noise by, so a high level is assumed.")
         if alone := sorted({result.size_bytes for result in each.results if result.time_us} - compared):

@@ -1,8 +1,11 @@
 """What differs between two runs, other than their results."""
 
+from collections.abc import Hashable
+
 from msgspec import Struct
 
 from orch.phrases import counted
+from orch.plans.collectives import COLLECTIVES
 from orch.records import Run
 from orch.settings import OPTIONS
 
@@ -22,14 +25,19 @@ def _essentials(run: Run) -> dict[str, str | None]:
         "GPU model": run.gpu_models or None,
         "placement": f"{counted(run.gpus_used, 'GPU')} on {counted(run.nodes, 'node')}" if run.agents else None,
         "data type": ", ".join(sorted({result.dtype for result in run.results})) or None,
+        "reduction": run.settings.op or "sum" if _reduces(run) else None,
         "method": run.method,
     }
+
+
+def _reduces(run: Run) -> bool:
+    return run.collective in COLLECTIVES and COLLECTIVES[run.collective].reduces
 
 
 def _circumstances(run: Run) -> dict[str, str | None]:
     facts: dict[str, str | None] = {
         "plan": f"{run.plan} ({run.plan_digest[:8]})",
-        "hosts": " ".join(sorted({a.host for a in run.agents})),
+        "hosts": " ".join(run.hosts),
     }
     seen: dict[str, set[str]] = {}
     for agent in run.agents:
@@ -62,5 +70,14 @@ def differences(base: Run, run: Run) -> list[Difference]:
     return found
 
 
-def are_alike(base: Run, run: Run) -> bool:
-    return _essentials(base) == _essentials(run)
+def series_of(run: Run) -> Hashable:
+    """Runs that share it measure one thing at different times. Software may have changed between them."""
+    own = run.settings
+    geometry = own.threads, own.split, own.packet, own.tuned, own.env
+    return (
+        run.plan,
+        tuple(run.hosts),
+        geometry,
+        frozenset(each.inplace for each in run.results),
+        *_essentials(run).values(),
+    )

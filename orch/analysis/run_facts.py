@@ -44,6 +44,12 @@ def facts_of(run: Run) -> Iterator[tuple[str, str]]:
     if label := run.traits.origin_label:
         yield label, run.plan_path
     yield "Created", f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    if run.traits.is_imported and run.date != run.created_at:
+        yield "Measured", f"{run.date.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    if run.user:
+        yield "User", run.user
+    if run.hosts:
+        yield "Hosts", " ".join(run.hosts)
     if run.results and run.method:
         yield "Method", run.method + _sampling(run)
     for agent in run.agents[:1]:

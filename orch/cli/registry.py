@@ -19,6 +19,7 @@ _COMMANDS = {
     "compare": "compare",
     "report": "report",
     "sql": "sql",
+    "tag": "tag",
     "prune": "prune",
     "tune": "tune",
     "best": "tune",
@@ -38,6 +39,7 @@ _GROUPS = {
         dict.fromkeys(("new", "algos", "show", "convert", "ops", "schema"), "plan") | {"cost": "cost"},
     ),
     "import": ("Store another tool's results as runs.", dict.fromkeys(("npkit", "nccl-tests"), "imports")),
+    "db": ("Work on the database as a whole.", {"copy": "database"}),
 }
 _STYLE: dict[str, Any] = {
     "no_args_is_help": True,

@@ -41,6 +41,8 @@ def conditions_of(filters: Filters) -> list[sa.ColumnElement[bool]]:
         found.append(sa.or_(*(hosts.icontains(f" {filters.host}{end}", autoescape=True) for end in " .")))
     if filters.tag is not None:
         found.append(runs.c.id.in_(sa.select(tags.c.run_id).where(tags.c.tag == filters.tag)))
+    if filters.user is not None:
+        found.append((runs.c.user == filters.user) | runs.c.user.is_(None))
     if filters.since is not None:
         found.append(runs.c.created_at >= parse_moment(filters.since))
     if filters.until is not None:

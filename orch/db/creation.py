@@ -1,4 +1,4 @@
-"""Creates runs: queued, started, refused or imported. Each is one transaction."""
+"""Creates runs: queued, started, refused or finished."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -12,8 +12,9 @@ from orch.db.database import Database
 from orch.db.rows import insert_for_run, store_agents, store_plan, store_results
 from orch.db.transitions import finish_run, start_attempt
 from orch.db.values import JobRequest, PackedTrace, Sampled, Subject
+from orch.home import current_user
 from orch.plans.ir import Plan
-from orch.records import AgentInfo, AttemptKey, Report, Result
+from orch.records import AgentInfo, AttemptKey, Report, Skipped, Telemetry
 from orch.settings import Settings
 
 
@@ -23,10 +24,11 @@ class NewRun(NamedTuple):
     tags: Sequence[str] = ()
     report: Report | None = None
     kind: str = "plan"
+    user: str | None = None  # by default, whoever runs this process
 
 
-class Imported(NamedTuple):
-    """What another tool recorded."""
+class Finished(NamedTuple):
+    """All of a run that is stored at once: another tool's, or one of a survey's."""
 
     backend: str
     fingerprint: str
@@ -34,25 +36,33 @@ class Imported(NamedTuple):
     method: str | None = None
     error: str | None = None
     agents: Sequence[AgentInfo] = ()
-    results: Sequence[Result] = ()
+    results: Sequence[Sampled] = ()
     traces: Sequence[PackedTrace] = ()
+    measured_at: datetime | None = None
+    unlisted_gpus: int = 0  # beside those of its agents
+    telemetry: Sequence[Telemetry] = ()
+    skipped: Sequence[Skipped] = ()
 
 
-def _insert(database: Database, connection: sa.Connection, new: NewRun, **values: Any) -> int:
-    store_plan(database, connection, new.subject)
-    row = {
+def _row_of(new: NewRun) -> dict[str, Any]:
+    return {
         "plan_digest": new.subject.digest,
         "plan_path": new.subject.origin,
         "kind": new.kind,
         "state": "queued",
+        "user": new.user or current_user(),
         "priority": new.settings.priority,
         "settings": msgspec.to_builtins(new.settings),
         "verdict": new.report and new.report.verdict,
         "findings": msgspec.to_builtins(new.report.findings if new.report else []),
-        "created_at": datetime.now(UTC),
         **{name: [] for name in ("skipped", "notes", "telemetry")},
     }
-    run_id: int = connection.execute(tables.runs.insert().values(row | values).returning(tables.runs.c.id)).scalar_one()
+
+
+def _insert(database: Database, connection: sa.Connection, new: NewRun, **values: Any) -> int:
+    store_plan(database, connection, new.subject)
+    row = _row_of(new) | {"created_at": datetime.now(UTC)} | values
+    run_id: int = connection.execute(tables.runs.insert().values(row).returning(tables.runs.c.id)).scalar_one()
     insert_for_run(database, connection, tables.tags, run_id, [{"tag": tag} for tag in new.tags])
     return run_id
 
@@ -76,26 +86,20 @@ def create_started(database: Database, new: NewRun, backend: str, process: str) 
     return key
 
 
-def create_imported(database: Database, new: NewRun, imported: Imported) -> tuple[int, bool]:
-    """Returns the run's id, and whether it is new. What was imported before only gains the tags."""
+def store_finished(
+    database: Database, connection: sa.Connection, new: NewRun, finished: Finished, replacing: int | None = None
+) -> int:
+    """A step within a transaction. A run that is replaced keeps its id, its tags and when it was created."""
     runs = tables.runs
-    with database.transaction() as connection:
-        store_plan(database, connection, new.subject)
-        # Two imports of one file take turns from here on.
-        same_plan = tables.plans.c.digest == new.subject.digest
-        connection.execute(tables.plans.update().where(same_plan).values(ranks=new.subject.ranks))
-        if earlier := connection.scalar(sa.select(runs.c.id).where(runs.c.fingerprint == imported.fingerprint)):
-            insert_for_run(database, connection, tables.tags, earlier, [{"tag": tag} for tag in new.tags])
-            return earlier, False
-        run_id = _insert(
-            database,
-            connection,
-            new,
-            state="failed" if imported.error else "succeeded",
-            finished_at=datetime.now(UTC),
-            **{name: getattr(imported, name) for name in ("backend", "fingerprint", "notes", "method", "error")},
-        )
-        store_agents(database, connection, run_id, imported.agents)
-        results = [Sampled(position, result) for position, result in enumerate(imported.results)]
-        store_results(database, connection, run_id, results, imported.traces)
-    return run_id, True
+    values = {name: getattr(finished, name) for name in ("backend", "fingerprint", "method", "error", "measured_at")}
+    values |= msgspec.to_builtins({name: getattr(finished, name) for name in ("notes", "telemetry", "skipped")})
+    values["state"] = "failed" if finished.error else "succeeded"
+    if run_id := replacing:
+        connection.execute(runs.update().where(runs.c.id == run_id).values(_row_of(new) | values))
+        for table in (tables.results, tables.traces):
+            connection.execute(table.delete().where(table.c.run_id == run_id))
+    else:
+        run_id = _insert(database, connection, new, finished_at=datetime.now(UTC), **values)
+    store_agents(database, connection, run_id, finished.agents, finished.unlisted_gpus)
+    store_results(database, connection, run_id, finished.results, finished.traces)
+    return run_id

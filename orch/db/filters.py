@@ -37,3 +37,4 @@ class Filters(NamedTuple):
     until: Moment | None = None
     kind: str | None = None
     id: int | None = None
+    user: str | None = None

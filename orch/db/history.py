@@ -18,6 +18,7 @@ from orch.db.location import Location
 from orch.db.tables import agents, attempts, plans, results, tags
 from orch.db.tables import runs as runs_table
 from orch.errors import DamagedError, UsageError
+from orch.home import current_user
 from orch.records import Attempt, Result, Run
 
 RunLike = Run | int | str
@@ -43,19 +44,23 @@ def runs(
     until: Moment | None = None,
     kind: str | None = None,
     id: int | None = None,
+    user: str | None = None,
     limit: int | None = None,
     db: Location = None,
 ) -> list[Run]:
     """Stored runs, newest first. `plan` is a name, or at least the first 8 digits of a digest."""
-    filters = Filters(plan, collective, ranks, backend, gpu, host, state, tag, since, until, kind, id)
+    filters = Filters(plan, collective, ranks, backend, gpu, host, state, tag, since, until, kind, id, user)
     return list(select_runs(Database(db), filters, limit))
 
 
 def find_run_id(database: Database, reference: RunLike) -> int:
-    """`reference` is a run, an id, "last", or a tag, which names the newest run that has it."""
+    """`reference` is a run, an id, "last" for the caller's own newest, or a tag for the newest that has it."""
     text = str(reference.id if isinstance(reference, Run) else reference)
     if text == "last":
-        filters, missing = Filters(), "There are no runs yet. Start one with 'orch submit PLAN'."
+        filters, missing = (
+            Filters(user=current_user()),
+            "There are no runs yet of yours. Start one with 'orch submit PLAN'.",
+        )
     elif text.isascii() and text.isdigit():
         filters, missing = (
             Filters(id=int(text.lstrip("0")[:11] or 0)),
@@ -63,8 +68,14 @@ def find_run_id(database: Database, reference: RunLike) -> int:
         )
     else:
         filters, missing = Filters(tag=text), f"No run has the tag {text!r}. 'orch runs' lists runs and their tags."
-    for run_id in select_ids(database, filters, 1):
-        return run_id
+    if ids := select_ids(database, filters, None if filters.tag else 1):
+        if len(ids) > 1:
+            logging.getLogger(__name__).warning(
+                "notice: %d runs have the tag %r, and this is only the newest, run %d. 'orch report --tag' and "
+                "'orch compare --tags' take them all.",
+                *(len(ids), text, ids[0]),
+            )
+        return ids[0]
     raise UsageError(f"{missing} (database: {database.name})")
 
 
@@ -132,6 +143,8 @@ def _read_page(database: Database, ids: Sequence[int]) -> list[Run]:
         }
         for row in rows:
             row |= {name: part[row["id"]] for name, part in parts.items()}
+            row["hosts"] = sorted({agent["host"] for agent in row["agents"]})
+            row["measured_at"] = row["measured_at"] or row["created_at"]
             row["tags"] = sorted(entry["tag"] for entry in tags_of[row["id"]])
         return msgspec.convert(rows, list[Run])
 

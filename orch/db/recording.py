@@ -1,6 +1,7 @@
 """Writes an attempt's work as it goes. Each call is one transaction, and is refused once the attempt has ended."""
 
 from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import msgspec
@@ -81,7 +82,7 @@ class RunWriter:
                 for table in (results, tables.traces):
                     connection.execute(table.delete().where(table.c.run_id == self.run_id))
             rows.store_agents(self.database, connection, self.run_id, agents)
-            self._set(connection, {"setting": setting})
+            self._set(connection, {"setting": setting, "measured_at": datetime.now(UTC)})
             return list(connection.scalars(sa.select(results.c.size_bytes).where(results.c.run_id == self.run_id)))
 
         return self._write(work, placed=True)

@@ -51,13 +51,15 @@ def store_results(
     insert_for_run(database, connection, tables.traces, run_id, [trace._asdict() for trace in traces])
 
 
-def store_agents(database: Database, connection: sa.Connection, run_id: int, agents: Sequence[AgentInfo]) -> None:
+def store_agents(
+    database: Database, connection: sa.Connection, run_id: int, agents: Sequence[AgentInfo], unlisted_gpus: int = 0
+) -> None:
     connection.execute(tables.agents.delete().where(tables.agents.c.run_id == run_id))
     rows = [msgspec.to_builtins(agent) | {"position": position} for position, agent in enumerate(agents)]
     insert_for_run(database, connection, tables.agents, run_id, rows)
     gpus = [agent.gpu for agent in agents if agent.gpu]
     summary = {
-        "gpus_used": len({gpu.uuid for gpu in gpus}),
+        "gpus_used": len({gpu.uuid for gpu in gpus}) + unlisted_gpus,
         "nodes": len({agent.node for agent in agents}),
         "hosts": " ".join(sorted({agent.host for agent in agents})) or None,
         "gpu_models": ", ".join(sorted({gpu.model for gpu in gpus})) or None,

@@ -80,6 +80,8 @@ runs = sa.Table(
     sa.Column("request", sa.JSON(none_as_null=True)),  # only of a run that goes through the queue
     sa.Column("fingerprint", sa.String(64), index=True, unique=True),  # of what an import read
     sa.Column("setting", AnyText),  # the hardware and placement of its results
+    sa.Column("user", AnyText),  # none before this was recorded
+    sa.Column("measured_at", UtcTime),  # if that is known
     # These four sum up its agents, so that a filter reads one table.
     sa.Column("gpus_used", sa.Integer, nullable=False, server_default="0"),
     sa.Column("nodes", sa.Integer, nullable=False, server_default="0"),

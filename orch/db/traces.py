@@ -32,11 +32,15 @@ def pack_trace(trace: Trace, host_spans: Sequence[HostSpan]) -> PackedTrace:
     )
 
 
-def traced_sizes(database: Database, run: Run, size: int | None) -> list[int]:
-    """All of the run's, or the one that was asked for. Never none."""
+def stored_sizes(database: Database, run: Run) -> list[int]:
     query = sa.select(traces.c.size_bytes).where(traces.c.run_id == run.id).order_by(traces.c.size_bytes)
     with database.transaction() as connection:
-        sizes = list(connection.scalars(query))
+        return list(connection.scalars(query))
+
+
+def traced_sizes(database: Database, run: Run, size: int | None) -> list[int]:
+    """All of the run's, or the one that was asked for. Never none."""
+    sizes = stored_sizes(database, run)
     if not sizes and not run.settings.trace:
         raise UsageError(f"Run {run.id} was not traced. Submit its plan again with --trace.")
     if not sizes and (run.results or run.traits.is_imported):

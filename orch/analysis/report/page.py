@@ -9,7 +9,7 @@ from itertools import cycle
 import jinja2
 
 import orch
-from orch.analysis.differences import are_alike, differences
+from orch.analysis.differences import differences, series_of
 from orch.analysis.report import charts
 from orch.analysis.run_facts import facts_of, gpu_warnings, placement_of, result_table
 from orch.analysis.timeline import draw_timeline
@@ -41,7 +41,11 @@ def _trends(database: Database, runs: Sequence[Run], colours: charts.Colours) ->
         if run.id not in covered:
             earlier = select_runs(database, Filters(plan=run.plan_digest, state="succeeded"), _TREND_RUNS)
             history = {each.id: each for each in (*earlier, *runs)}
-            like = [each for each in history.values() if each.plan_digest == run.plan_digest and are_alike(run, each)]
+            like = [
+                each
+                for each in history.values()
+                if each.plan_digest == run.plan_digest and series_of(run) == series_of(each)
+            ]
             covered |= {each.id for each in like}
             if len(like) > 1:
                 yield run, len(like), _picture(charts.trend(run, like, colours, _unit(run)))

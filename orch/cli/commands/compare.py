@@ -1,4 +1,4 @@
-"""The command that compares two runs."""
+"""The command that compares two runs, or two sets of them."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,29 +7,36 @@ import typer
 
 from orch.cli.common import Csv, Json, RunReference, options, require_one_format
 from orch.cli.output import notice, print_csv, print_json, print_table, say
-from orch.phrases import figure
+from orch.phrases import counted, figure
 from orch.sizes import format_size
 
 if TYPE_CHECKING:
     from orch.analysis.comparison import Change, Comparison
+    from orch.analysis.sets import TagComparison
+
+_PAIRS_SHOWN = 20  # above this, only those that changed
 
 
 def compare(
     base: Annotated[str, typer.Argument(metavar="BASE", help="The run to compare with: an id, a tag, or 'last'.")],
     run: RunReference,
     tolerance: Annotated[str, typer.Option(metavar="P%", help="How much slower is acceptable.")] = "5%",
+    tags: Annotated[bool, typer.Option("--tags", help="BASE and RUN are tags: pair all their like runs.")] = False,
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> int:
     """Compare two runs size by size. Exits with 1 if RUN failed, or is slower beyond the tolerance and beyond noise.
 
     \b
-    Example:
+    Examples:
       orch rerun baseline && orch compare baseline last --tolerance 3%
+      orch compare --tags monday tuesday
     """
     from orch.analysis import comparison
 
     require_one_format(as_json, as_csv)
+    if tags:
+        return _compare_tags(base, run, tolerance, as_json, as_csv)
     found = comparison.compare(base, run, tolerance=tolerance, db=options.db)
     for text in found.notices:
         notice(f"notice: {text}")
@@ -40,6 +47,51 @@ def compare(
     else:
         _print_comparison(found)
     return int(found.slower or found.state != "succeeded")
+
+
+def _compare_tags(base_tag: str, tag: str, tolerance: str, as_json: bool, as_csv: bool) -> int:
+    from orch.analysis.sets import compare_tags
+
+    found = compare_tags(base_tag, tag, tolerance=tolerance, db=options.db)
+    rows = [
+        (pair.base, pair.run, pair.state, pair.overall.change, max(size.change for size in pair.sizes), pair.slower)
+        for pair in found.pairs
+    ]
+    if as_json:
+        print_json(found)
+    elif as_csv:
+        print_csv(["base", "run", "state", "change", "worst_change", "slower"], rows)
+    else:
+        _print_tag_comparison(found)
+    return int(found.slower or bool(found.failed))
+
+
+def _print_tag_comparison(found: "TagComparison") -> None:
+    notable = [pair for pair in found.pairs if pair.slower or pair.overall.verdict != "same"]
+    if shown := found.pairs if len(found.pairs) <= _PAIRS_SHOWN else notable:
+        rows = (
+            [
+                *(pair.base, pair.run, f"{pair.overall.change:+.1%}", _interval(pair.overall)),
+                f"{worst.change:+.1%} at {format_size(worst.size_bytes)}",
+                "slower" if pair.slower else "" if pair.overall.verdict == "same" else pair.overall.verdict,
+            ]
+            for pair in shown
+            for worst in [max(pair.sizes, key=lambda size: size.change)]
+        )
+        print_table(["base", "run", "change", "99% interval", "worst size", ""], rows, align=">>>>>")
+        say()
+    lists = {
+        f"Did not succeed in {found.tag}": found.failed,
+        f"Did not succeed in {found.base_tag}": [pair.base for pair in found.pairs if pair.base_state != "succeeded"],
+        "No timed size in common with their base": [pair.run for pair in found.untimed],
+        f"No partner, in {found.base_tag}": found.only_in_base,
+        f"No partner, in {found.tag}": found.only_in_tag,
+    }
+    for title, ids in lists.items():
+        if ids:
+            say(f"{title}: run {', '.join(map(str, ids))}")
+    slower = sum(pair.slower for pair in found.pairs)
+    say(f"{slower} of {counted(len(found.pairs), 'pair')} slower, beyond noise and {100 * found.tolerance:g}%.")
 
 
 def _interval(change: "Change") -> str:

@@ -1,23 +1,19 @@
 """The commands that read stored runs."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orch.cli.common import Csv, Json, OptionGroup, RunReference, options, require_one_format
-from orch.cli.output import notice, print_csv, print_json, print_table
+from orch.cli.output import notice, print_json
 from orch.cli.views.run import print_run
+from orch.cli.views.run_list import print_run_csv, print_run_table
 from orch.errors import DamagedError
 from orch.kinds import KINDS
-from orch.phrases import figure
-from orch.records import Run
 
 if TYPE_CHECKING:
     from orch.db.filters import Filters
-
-_COLUMNS = ("id", "state", "plan", "digest", "collective", "ranks", "backend", "gpus", "sizes")
 
 
 @dataclass
@@ -38,6 +34,7 @@ class FilterOptions:
     ] = None
     kind: Annotated[str | None, typer.Option(metavar="NAME", help=f"One of {', '.join(KINDS)}.")] = None
     id: Annotated[int | None, typer.Option(metavar="N", help="Only this run.")] = None
+    user: Annotated[str | None, typer.Option(metavar="NAME", help="Who submitted or imported it.")] = None
 
     def filters(self) -> "Filters":
         from orch.db.filters import Filters
@@ -46,24 +43,6 @@ class FilterOptions:
 
 
 Filtered = Annotated[FilterOptions, OptionGroup.of(FilterOptions)]
-
-
-def _row(run: Run) -> list[object]:
-    return [
-        *(run.id, run.state, run.plan, run.plan_digest[:8], run.collective, run.ranks, run.backend, run.gpus_used),
-        *(
-            len({result.size_bytes for result in run.results}),
-            None if run.backend == "cpu" else figure(run.peak_busbw_gbps),
-        ),
-        *(f"{run.created_at.astimezone():%Y-%m-%d %H:%M}", ",".join(run.tags)),
-    ]
-
-
-def print_run_table(found: Iterable[Run]) -> int:
-    """Returns how many there were."""
-    if rows := list(map(_row, found)):
-        print_table([*_COLUMNS, "peak busbw (GB/s)", "started", "tags"], rows, align="><<<<><>>>")
-    return len(rows)
 
 
 def runs(
@@ -91,7 +70,7 @@ def runs(
         for run in shown:
             print_json(run)
     elif as_csv:
-        print_csv([*_COLUMNS, "peak_busbw_gbps", "started", "tags"], map(_row, shown))
+        print_run_csv(shown)
     elif not print_run_table(shown) and not damaged:
         notice("No runs match. 'orch submit PLAN' starts one.")
     if 0 < limit < len(ids) and not options.quiet:
@@ -115,9 +94,12 @@ def show(
     """
     from orch.db.database import Database
     from orch.db.history import find_run
+    from orch.db.traces import stored_sizes
 
-    found = find_run(Database(options.db), run)
+    found = find_run(database := Database(options.db), run)
     if as_json:
         print_json(found)
     else:
-        print_run(found, details=True, ranks=ranks)
+        print_run(
+            found, details=True, ranks=ranks, was_pruned=found.settings.trace and not stored_sizes(database, found)
+        )

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from orch.cli.commands.history import Filtered, FilterOptions, print_run_table
+from orch.cli.commands.history import Filtered, FilterOptions
 from orch.cli.common import Json, options
 from orch.cli.output import notice, print_json, say
+from orch.cli.views.run_list import print_run_table
 from orch.errors import DatabaseError
 from orch.phrases import counted
 

@@ -25,7 +25,7 @@ class RunPrinter:
             notice(f"error: {run.error}", multiline=True)
 
 
-def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
+def print_run(run: Run, *, details: bool = False, ranks: bool = False, was_pruned: bool = False) -> None:
     tags = f", tags: {', '.join(run.tags)}" if run.tags else ""
     say(f"Run {run.id} {run.state}: {run.plan} ({run.collective}, plan {run.plan_digest[:8]}{tags})")
     if run.agents:
@@ -42,7 +42,8 @@ def print_run(run: Run, *, details: bool = False, ranks: bool = False) -> None:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in run.findings))
         notes.append(f"The checker warns of {kinds}. 'orch show {run.id}' has the details.")
     if run.settings.trace and (run.results or run.traits.is_imported):
-        notes.append(f"Traced: see 'orch explain {run.id}', or 'orch trace {run.id} -o trace.json'.")
+        offer = f"Traced: see 'orch explain {run.id}', or 'orch trace {run.id} -o trace.json'."
+        notes.append("Its traces were pruned." if was_pruned else offer)
     if run.state == "queued":
         notes.append(f"Follow it with 'orch wait {run.id}', 'orch logs {run.id} --follow' or 'orch status'.")
     notes += [f"warning: {warning}" for warning in gpu_warnings(run)]

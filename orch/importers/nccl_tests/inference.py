@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from orch.importers.nccl_tests.printed import ELEMENTS, PrintedTest
+from msgspec.structs import replace
+
+from orch.importers.nccl_tests.printed import ELEMENTS, PrintedTest, Timing
 from orch.plans.collectives import COLLECTIVES, Collective
 
 _INFERRED_RANKS = range(1, 1026)
+_RATIOS_TRIED = 9
 
 
 class _Shape(NamedTuple):
@@ -32,7 +35,9 @@ SHAPES = {name: _shape(collective) for name, collective in COLLECTIVES.items()}
 SHAPES["hypercube"] = _Shape(False, False, True, lambda _: 1)  # a test of nccl-tests, and no collective
 
 
-def fitting(test: PrintedTest, collective: str | None, ranks: int | None) -> list[tuple[str, int]]:
+def fitting(
+    test: PrintedTest, collective: str | None, ranks: int | None, by_columns: bool = True
+) -> list[tuple[str, int]]:
     """The pairs of a collective and a rank count that agree with what is given, and with the table."""
     lowest, highest = _ratio_bounds(test)
     parts = {
@@ -43,20 +48,41 @@ def fitting(test: PrintedTest, collective: str | None, ranks: int | None) -> lis
     return [
         (name, count)
         for name, shape in SHAPES.items()
-        if collective in (None, name) and _columns_fit(test, name, shape)
+        if collective in (None, name) and (not by_columns or _columns_fit(test, name, shape))
         for count in ([ranks] if ranks else _INFERRED_RANKS)
         if lowest <= shape.bus_factor(count) <= highest and parts <= {count if shape.divided else 1}
     ]
 
 
-def _ratio_bounds(test: PrintedTest) -> tuple[float, float]:
+def without_odd_bandwidths(test: PrintedTest) -> PrintedTest:
+    """Busbw is one multiple of algbw throughout. A half that disagrees with most of the others is dropped."""
+    bounds = [_bounds_of(timing) for timing in _timings(test)]
+    ratios = [(low + high) / 2 for low, high in sorted(bounds, key=lambda each: each[1] - each[0])[:_RATIOS_TRIED]]
+    if not bounds or max(low for low, _ in bounds) <= min(high for _, high in bounds):
+        return test
+    usual = max(ratios, key=lambda ratio: sum(low <= ratio <= high for low, high in bounds))
+
+    def kept(timing: Timing | None) -> Timing | None:
+        return timing if timing and _bounds_of(timing)[0] <= usual <= _bounds_of(timing)[1] else None
+
+    rows = [row._replace(out_of_place=kept(row.out_of_place), in_place=kept(row.in_place)) for row in test.rows]
+    return replace(test, rows=rows, failure=test.failure or "some of its bus bandwidths disagree with the others")
+
+
+def _timings(test: PrintedTest) -> list[Timing]:
+    return [timing for row in test.rows for timing in (row.out_of_place, row.in_place) if timing]
+
+
+def _bounds_of(timing: Timing) -> tuple[float, float]:
     """Of busbw over algbw, allowing for the rounding of both."""
-    lowest, highest = 0.0, math.inf
-    for timing in (timing for row in test.rows for timing in (row.out_of_place, row.in_place) if timing):
-        if (algbw := timing.algbw_gbps or 0) > 0.01 and (busbw := timing.busbw_gbps) is not None:
-            lowest = max(lowest, (busbw - _rounding(busbw)) / (algbw + _rounding(algbw)))
-            highest = min(highest, (busbw + _rounding(busbw)) / (algbw - _rounding(algbw)))
-    return lowest, highest
+    algbw, busbw = timing.algbw_gbps or 0, timing.busbw_gbps or 0
+    highest = (busbw + _rounding(busbw)) / (algbw - _rounding(algbw)) if algbw > 0.01 else math.inf
+    return (busbw - _rounding(busbw)) / (algbw + _rounding(algbw)), highest
+
+
+def _ratio_bounds(test: PrintedTest) -> tuple[float, float]:
+    bounds = list(map(_bounds_of, _timings(test)))
+    return max((low for low, _ in bounds), default=0), min((high for _, high in bounds), default=math.inf)
 
 
 def _rounding(printed: float) -> float:

@@ -10,7 +10,7 @@ import pydantic_core
 from msgspec import Meta, Struct, field
 
 from orch.errors import UsageError
-from orch.importers.nccl_tests.printed import Device, PrintedTest, Row, Timing, finite, nccl_version, program_in
+from orch.importers.nccl_tests.printed import Device, PrintedTest, Row, Timing, agree, finite, nccl_version, program_in
 
 _START = re.compile(r'(?:^|(?<=\}))[ \t]*\{(?=\s*")', re.MULTILINE)
 Count = Annotated[int, Meta(ge=0, lt=10**18)]
@@ -97,29 +97,41 @@ def _normalised(value: Any) -> Any:
     return list(map(_normalised, value)) if isinstance(value, list) else value
 
 
-def _timing(half: _Half | None) -> Timing | None:
-    if not half or half.bus_bw is None:
+def _timing(size: int, half: _Half | None) -> Timing | None:
+    """None unless it agrees with its size. A time of the host's need not."""
+    if not half:
         return None
-    return Timing(*map(finite, (half.time or half.cpu_time, half.alg_bw, half.bus_bw, half.nwrong)))
+    timing = Timing(*map(finite, (half.time or half.cpu_time, half.alg_bw, half.bus_bw, half.nwrong)))
+    if timing.time_us is None or timing.algbw_gbps is None or timing.busbw_gbps is None:
+        return None
+    return timing if not half.time or agree(size, f"{timing.time_us:.2f}", 1, f"{timing.algbw_gbps:.2f}") else None
 
 
 def _row(result: _Result) -> Row:
     root = str(result.root).strip()
     return Row(
         *(result.size, result.count, result.type.lower(), result.redop.lower()),
-        *(int(root[:9]) if root.isdecimal() else -1, _timing(result.out_of_place), _timing(result.in_place)),
+        int(root[:9]) if root.isdecimal() else -1,
+        *(_timing(result.size, half) for half in (result.out_of_place, result.in_place)),
     )
+
+
+def _halves(result: _Result, row: Row) -> list[tuple[_Half | None, Timing | None]]:
+    return [(result.out_of_place, row.out_of_place), (result.in_place, row.in_place)]
 
 
 def _as_test(report: _Report) -> PrintedTest:
     verdicts = {"out-of-bounds check": report.out_of_bounds, "bandwidth check": report.average_bus_bandwidth}
     failures = [error.strip() for error in report.errors if error.strip()]
     failures += [f"its {name} failed" for name, each in verdicts.items() if each and str(each.okay).lower() == "false"]
+    rows = list(map(_row, report.results))
+    if any(bool(a) != bool(b) for each, row in zip(report.results, rows, strict=True) for a, b in _halves(each, row)):
+        failures.append("some of its rows are incomplete, or do not agree with themselves")
     return PrintedTest(
         program=program_in(report.args[0].rpartition("/")[2]) if report.args else None,
         gpus_per_process=max(1, report.config.nthreads * report.config.ngpus),
         devices=[Device(*msgspec.structs.astuple(device)) for device in report.config.devices],
-        rows=[row for row in map(_row, report.results) if row.out_of_place or row.in_place],
+        rows=[row for row in rows if row.out_of_place or row.in_place],
         cpu_time=any(result.in_place and result.in_place.cpu_time for result in report.results),
         graphs=report.config.graph > 0,
         versions={"nccl": nccl_version(report.nccl_version)} if report.nccl_version else {},

@@ -1,39 +1,28 @@
 """Reads the text that nccl-tests prints. Patterns match anywhere in a line, after any launcher's prefix."""
 
 import re
-from collections.abc import Iterable
 from enum import IntEnum
 
-from orch.importers.nccl_tests.printed import (
-    ELEMENTS,
-    Device,
-    PrintedTest,
-    Row,
-    Timing,
-    finite,
-    nccl_version,
-    program_in,
-)
+from orch.errors import UsageError
+from orch.importers.nccl_tests.printed import Device, PrintedTest, Row, nccl_version, program_in
+from orch.importers.nccl_tests.streams import Line, by_process, clean_lines
+from orch.importers.nccl_tests.table import Table, read_head
 
-_LONGEST_LINE = 1000
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_TASK = re.compile(r"\[\d+,\d+\]<std|^\d+:(?!\S)")  # as mpirun and srun label a process's lines
-_DEBUG = re.compile(r":\d{1,9}:\d{1,9} \[\d+\] ")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*(e[-+]?\d+)?|nan|inf)|n/a")
 _I = re.IGNORECASE
 _VERSION = re.compile(r"nccl-tests version (\S+)(?:.*nccl-library=(\d{1,9}))?", _I)
 _STARTING = re.compile(r"Collective test starting:\s*(\S+)", _I)
-_BANNER = re.compile(r"nThread\s+(\d{1,4})\s+nGpus\s+(\d{1,4})\s", _I)
+_BANNER = re.compile(r"nThread\s+(\d{1,4})\s+nGpus\s+(\d{1,4})\s(?:minBytes\s(\d{1,18})\s)?", _I)
 _DEVICE = re.compile(
-    r"Rank\s+(\d{1,6})\s+(?:Group\s+(\d{1,9})\s+)?Pid\s+(\d{1,9})\s+on\s+(\S+)\s+device\s+(\d{1,4})\s+\[([^\]]*)\](.*)",
+    r"Rank\s+(\d{1,6})\s+(?:Group\s+(\d{1,9})\s+)?(?:Pid\s+(\d{1,9})\s+)?on\s+(\S+)\s+device\s+(\d{1,4})\s+\[([^\]]*)\](.*)",
     _I,
 )
-_HEADER = re.compile(r"\bsize\s+count\s+type\s.*algbw.*", _I)
-_ROW = re.compile(rf"(?<![\w.])(\d{{1,18}})\s+(\d{{1,18}})\s+({'|'.join(ELEMENTS)})(?!\S)(.*)", _I)
+_HEADER = re.compile(r"\b(?:size\s+count|bytes\s+N)\s+type\s.*algbw.*", _I)
 _FOOTER = re.compile(r"(Out of bounds values|Avg bus bandwidth)\s*:.*", _I)
-_FAILURE = re.compile(r"Test (NCCL|CUDA) failure.*|Test timeout.*", _I)
+_FAILURE = re.compile(r"Test (NCCL|CUDA|HIP) failure.*|Test timeout.*", _I)
+_TRACE = re.compile(r"Test (?:\w+ )?failure (?:\S*/)?(?!common)(\w{1,30})\.cu", _I)
 _LIBRARY = re.compile(r"NCCL version (\d+\.\d+\.\d+)", _I)
 _SETTING = re.compile(r"\b(NCCL_\w+) set by environment to (\S*[^\s.])")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[-+]\d\d:?\d\d)?")
 
 
 class _Stage(IntEnum):
@@ -46,135 +35,128 @@ class _Stage(IntEnum):
     TABLE = 5
 
 
+class _MixedError(Exception):
+    """A line belongs to another test than the one that is being read."""
+
+
 class _TestReader:
-    def __init__(self, line: int, hint: str) -> None:
-        self.test, self.stage = PrintedTest(line=line, hint=hint), 0
-        self._columns: list[str] = []
-        self._width = 4  # of each half of a row
-        self._open: tuple[int, Row, list[str]] | None = None  # a row that debug output cut in two
+    def __init__(self, line: int, hint: str, stage: _Stage) -> None:
+        self.test, self.first_stage, self.stage = PrintedTest(line=line, hint=hint), stage, stage
+        self.table: Table | None = None
+        self.least_bytes: int | None = None
+        self.footers: set[str] = set()
+        self._largest: dict[object, int] = {}
 
-    def read_header(self, text: str) -> None:
-        self._columns = columns = text.lower().split()
-        halves = [position for position, name in enumerate(columns) if name == "algbw"]
-        self._width = max(4, halves[-1] - halves[0])
-        self.test.counts_wrong, self.test.cpu_time = "error" not in columns, "cputime" in columns
+    @property
+    def may_go_on(self) -> bool:
+        return not (self.test.finished or self.test.failure)
 
-    def read_table_line(self, number: int, line: str) -> None:
-        line = self._without_debug_output(line).lower()
-        if row := _ROW.search(line):
-            self.close_row()
-            cells = row[4].split()
-            redop = cells.pop(0) if cells and not _NUMBER.fullmatch(cells[0]) else ""
-            root = cells.pop(0) if cells and "root" in self._columns else "-1"
-            head = Row(
-                *(int(row[1]), int(row[2]), row[3], redop if "redop" in self._columns else None),
-                *(int(root) if root.isdecimal() else -1, None, None),
-            )
-            self._open = number, head, cells
-        elif self._open:
-            cells = _trailing_numbers(line.split())
-            self._open[2].extend(cells if len(cells) % self._width == 0 else ())
-        if self._open and len(self._open[2]) >= 2 * self._width:
-            self.close_row()
-
-    def _without_debug_output(self, line: str) -> str:
-        """NCCL writes its host's name straight after whatever nccl-tests had printed of a row."""
-        if not (debug := _DEBUG.search(line)):
-            return line
-        before = line[: debug.start()]
-        last_word = before.rpartition(" ")[2]
-        hosts = {device.host for device in self.test.devices}
-        glued = [start for start in range(len(last_word)) if last_word[start:] in hosts]
-        host_at = glued[0] if glued else len(last_word) - len(last_word.lstrip("-0123456789."))
-        return before[: len(before) - len(last_word) + host_at]
-
-    def close_row(self) -> None:
-        if not self._open:
-            return
-        (number, head, cells), self._open = self._open, None
-        out_of_place, in_place = (_timing(cells[start : start + 4]) for start in (0, self._width))
-        if out_of_place or in_place:
-            self.test.rows.append(head._replace(out_of_place=out_of_place, in_place=in_place))
-        if not (out_of_place and in_place):
-            self.test.unread_lines.append(number)
+    def is_in_order(self, row: Row) -> bool:
+        key, is_first = (row.dtype, row.redop, row.root), not self._largest
+        before, self._largest[key] = self._largest.get(key, -1), row.size_bytes
+        starts_too_high = is_first and self.least_bytes is not None and row.size_bytes > self.least_bytes
+        return not starts_too_high and (row.size_bytes > before or not row.size_bytes)
 
 
-def _trailing_numbers(cells: list[str]) -> list[str]:
-    count = next((count for count, cell in enumerate(reversed(cells)) if not _NUMBER.fullmatch(cell)), len(cells))
-    return cells[len(cells) - count :]
+class _StreamReader:
+    """Of one process, or of several one after another."""
 
-
-def _timing(cells: list[str]) -> Timing | None:
-    return Timing(*map(finite, cells)) if len(cells) == 4 and all(map(_NUMBER.fullmatch, cells)) else None
-
-
-class _LogReader:
     def __init__(self) -> None:
         self.readers: list[_TestReader] = []
-        self._by_task: dict[str, _TestReader] = {}  # processes built without MPI each print a test, at once
+        self._hint = self._caption = ""
+        self._has_left_one_open = False  # so that its rows might still come
+
+    def _at(self, stage: _Stage, line: Line) -> _TestReader:
+        last = self.readers[-1] if self.readers else None
+        if last and last.stage < stage and not last.test.finished:
+            last.stage = stage
+            return last
+        if last and last.may_go_on:
+            if stage > last.first_stage:
+                raise _MixedError
+            self._has_left_one_open = True
+        self.readers.append(_TestReader(line.number, self._hint, stage))
         self._hint = ""
+        return self.readers[-1]
 
-    def _at(self, stage: _Stage, task: str, number: int) -> _TestReader:
-        reader = self._by_task.get(task)
-        if not reader or reader.stage >= stage:
-            reader = self._by_task[task] = _TestReader(number, self._hint)
-            self.readers.append(reader)
-            self._hint = ""
-        reader.stage = stage
-        return reader
-
-    def read(self, number: int, line: str) -> None:
-        task = label[0] if (label := _TASK.search(line)) else ""
-        if found := _VERSION.search(line):
-            versions = self._at(_Stage.VERSION, task, number).test.versions
+    def read(self, line: Line) -> None:
+        words, last = " ".join(line.text.split()), self.readers[-1] if self.readers else None
+        if head := read_head(line.text):
+            self._read_row(last, line, head)
+        elif found := _VERSION.search(words):
+            versions = self._at(_Stage.VERSION, line).test.versions
             versions |= {"nccl-tests": found[1]} | ({"nccl": nccl_version(int(found[2]))} if found[2] else {})
-        elif found := _STARTING.search(line):
-            self._at(_Stage.STARTING, task, number).test.program = program_in(found[1])
-        elif found := _BANNER.search(line):
-            test = self._at(_Stage.BANNER, task, number).test
-            test.gpus_per_process = max(1, int(found[1]) * int(found[2]))
-            test.graphs = bool(re.search(r"graph:\s*[1-9]", line, _I))
-        elif found := _DEVICE.search(line):
+        elif found := _STARTING.search(words):
+            self._at(_Stage.STARTING, line).test.program = program_in(found[1])
+        elif found := _BANNER.search(words):
+            reader = self._at(_Stage.BANNER, line)
+            reader.test.gpus_per_process = max(1, int(found[1]) * int(found[2]))
+            reader.test.graphs = bool(re.search(r"graph:\s*[1-9]", words, _I))
+            reader.least_bytes = int(found[3]) if found[3] else None
+        elif found := _DEVICE.search(words):
             rank, group, pid, host, device, bus, model = found.groups("0")
-            reader = self._by_task.get(task)
-            if not reader or reader.stage != _Stage.DEVICES or int(rank) == 0:
-                reader = self._at(_Stage.DEVICES, task, number)
+            reader = last if last and last.stage == _Stage.DEVICES and int(rank) else self._at(_Stage.DEVICES, line)
             reader.test.devices.append(Device(int(rank), int(group), int(pid), host, int(device), bus, model.strip()))
-        elif found := _HEADER.search(line):
-            self._at(_Stage.TABLE, task, number).read_header(found[0])
+        elif found := _HEADER.search(words):
+            reader = self._at(_Stage.TABLE, line)
+            reader.table, self._caption = Table(reader.test, found[0], self._caption), ""
         else:
-            reader = self._by_task.get(task) or (self.readers[-1] if self.readers else None)
-            if reader:
-                _read_within_test(reader, number, line, own=task in self._by_task)
-            if "_perf" in line and "concluded" not in line:
-                self._hint = program_in(line) or self._hint
+            self._read_other(last, line, words)
+        if self.readers and not self.readers[-1].test.stamped and (date := _DATE.search(words)):
+            self.readers[-1].test.stamped = date[0]
+
+    def _read_row(self, reader: _TestReader | None, line: Line, head: re.Match[str]) -> None:
+        if reader and reader.table and not reader.test.finished:
+            if not reader.is_in_order(reader.table.begin_row(line, head)) and self._has_left_one_open:
+                raise _MixedError
+        elif self._has_left_one_open:
+            raise _MixedError
+
+    def _read_other(self, reader: _TestReader | None, line: Line, words: str) -> None:
+        if "-place" in words.lower():
+            self._caption = words.lower()
+        if "_perf" in words and "concluded" not in words:
+            self._hint = program_in(words) or self._hint
+        if not reader:
+            return
+        test = reader.test
+        if found := _FOOTER.search(words):
+            if self._has_left_one_open and (found[1].lower() in reader.footers or not reader.table):
+                raise _MixedError
+            reader.footers.add(found[1].lower())
+            test.finished = True
+            test.failure = test.failure or (found[0] if "failed" in found[0].lower() else None)
+        elif not test.finished:
+            if found := _TRACE.search(words):
+                test.traced_to = found[1]
+            if found := _FAILURE.search(words):
+                test.failure = test.failure or found[0].strip()
+            elif found := _LIBRARY.search(words):
+                test.versions.setdefault("nccl", found[1])
+            elif found := _SETTING.search(words):
+                test.nccl_settings[found[1]] = found[2]
+            if reader.table:
+                reader.table.continue_row(line)
 
 
-def _read_within_test(reader: _TestReader, number: int, line: str, own: bool) -> None:
-    """Any process may report a failure or a setting, but only the test's own prints its table."""
-    test = reader.test
-    if found := _FOOTER.search(line):
-        test.finished = True
-        if "failed" in found[0].lower():
-            test.failure = test.failure or found[0]
-    elif test.finished:
-        return
-    elif found := _FAILURE.search(line):
-        test.failure = test.failure or found[0].strip()
-    else:
-        if found := _LIBRARY.search(line):
-            test.versions.setdefault("nccl", found[1])
-        elif found := _SETTING.search(line):
-            test.nccl_settings[found[1]] = found[2]
-        if own and reader.stage == _Stage.TABLE:
-            reader.read_table_line(number, line)
+def _is_heading(text: str) -> object:
+    return _BANNER.search(text) or _HEADER.search(text) or _VERSION.search(text)
 
 
-def read_log(lines: Iterable[str]) -> list[PrintedTest]:
-    log = _LogReader()
-    for number, line in enumerate(lines, 1):
-        if words := _COLOUR.sub("", line[:_LONGEST_LINE]).split():
-            log.read(number, " ".join(words))
-    for reader in log.readers:
-        reader.close_row()
-    return [reader.test for reader in log.readers]
+def read_log(text: str, origin: str) -> list[PrintedTest]:
+    readers = []
+    for lines in by_process(clean_lines(text), _is_heading):
+        stream = _StreamReader()
+        for line in lines:
+            try:
+                stream.read(line)
+            except _MixedError:
+                raise UsageError(
+                    f"{origin}: line {line.number}: two tests printed at once, and no prefix tells their lines apart, "
+                    "so nothing of it was stored. That happens if nccl-tests was built without MPI=1. Run it again "
+                    "with that, or with 'mpirun --tag-output' or 'srun --label'."
+                ) from None
+        readers += stream.readers
+    for table in (reader.table for reader in readers if reader.table):
+        table.close_row()
+    return sorted((reader.test for reader in readers), key=lambda test: test.line)

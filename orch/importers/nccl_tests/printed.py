@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+_SLACK = 0.001
 # By nccl-tests' name, each type's name here and its bytes.
 ELEMENTS = {
     "half": ("float16", 2),
@@ -62,7 +63,25 @@ class PrintedTest(Struct, kw_only=True):
     # Where it stood in its file, which is no part of its identity.
     line: int = 1
     hint: str = ""  # a program's name in the lines above it
+    traced_to: str = ""  # the source file that its failure names
+    stamped: str = ""  # the first date on its lines
     unread_lines: list[int] = field(default_factory=list)
+
+
+WHEREABOUTS = ("line", "hint", "traced_to", "stamped", "unread_lines")
+
+
+def agree(size: int, time: str, unit_us: int, algbw: str) -> bool:
+    """Whether some time and bandwidth that print like these give the size."""
+    (least_time, most_time), (least_speed, most_speed) = _unrounded(time), _unrounded(algbw)
+    least, most = (1000 * unit_us * each for each in (least_time * least_speed, most_time * most_speed))
+    return least_time > 0 and least * (1 - _SLACK) <= size <= most * (1 + _SLACK)
+
+
+def _unrounded(printed: str) -> tuple[float, float]:
+    digits, _, exponent = printed.lower().partition("e")
+    half = 0.5 * 10.0 ** (int(exponent or 0) - len(digits.partition(".")[2]))
+    return max(0.0, float(printed) - half), float(printed) + half
 
 
 def finite(value: str | float | None) -> float | None:

@@ -14,8 +14,19 @@ from orch.tracing.spans import SPAN, WAITS, Spans
 MAX_DUMP_BYTES = 128 << 20
 MAX_RANK = 1 << 16
 _EVENT_BYTES = 16
+_WITHOUT_HEADER = "Give your MSCCL++'s npkit_event.hpp with --header. Dumps of RCCL, NCCL and MSCCL cannot be read."
+_OTHER_TOOL = "Use the trace generator that came with it."
 _OPS = """nop barrier put ppkt rppkt pws pwsf get copy cpkt upkt signal wait flush re repkt recpkt res respkt recspkt
 rre rres glres rlxsignal rlxwait pipeline sem_release sem_acquire gstore gstorepkt""".split()  # noqa: SIM905
+_OPS_OF_0_8 = [name for name in _OPS[:28] if name not in ("recpkt", "recspkt")]
+# By the distance from an op's entry to its exit, which is all that a header tells of its version.
+_OPS_BY_DISTANCE = {
+    19: [name for name in _OPS_OF_0_8 if name != "rppkt"],  # 0.6
+    20: _OPS_OF_0_8,  # 0.7
+    26: _OPS_OF_0_8,
+    28: _OPS,  # 0.9
+    30: _OPS,
+}
 # Those of MSCCL++ 1f5f065d. They change between versions, and a dump does not record them.
 _DEFAULT_NUMBERS = {
     "TIME_SYNC_GPU": 0x1,
@@ -55,8 +66,16 @@ def event_numbers(header: Path | None) -> dict[str, int]:
     if not header:
         return _DEFAULT_NUMBERS
     numbers = {name.upper(): int(value, 0) for name, value in _DEFINE.findall("\n".join(_text(header).splitlines()))}
+    if "ALL_REDUCE_RING_ENTRY" in numbers:
+        raise UsageError(f"{header} is of NPKit in RCCL, NCCL or MSCCL, and orch reads only MSCCL++'s. {_OTHER_TOOL}")
     if missing := [name for name in _DEFAULT_NUMBERS if name not in numbers]:
-        raise UsageError(f"{header} does not define NPKIT_EVENT_{missing[0]}. Give npkit_event.hpp, saved as UTF-8.")
+        raise UsageError(
+            f"{header} does not define NPKIT_EVENT_{missing[0]}. Give npkit_event.hpp of MSCCL++ 0.6 or later."
+        )
+    if numbers["EXECUTOR_OP_BASE_EXIT"] - numbers["EXECUTOR_OP_BASE_ENTRY"] not in _OPS_BY_DISTANCE:
+        raise UsageError(
+            f"{header} numbers its ops like no MSCCL++ from 0.6 to 0.10, so they cannot be named. {_OTHER_TOOL}"
+        )
     return numbers
 
 
@@ -87,7 +106,7 @@ def read_dump(folder: Path, header: Path | None) -> Dump:
         try:
             rows += _block_spans(np.frombuffer(data, "<u8").reshape(-1, 2).tolist(), numbers, scales, rank, block)
         except ValueError as error:
-            fix = f"Is {header} from the build that wrote it?" if header else "Give your npkit_event.hpp with --header."
+            fix = f"Is {header} from the build that wrote it?" if header else _WITHOUT_HEADER
             raise UsageError(f"{path}: {error}. The dump probably uses other event numbers. {fix}") from None
     if not rows:
         raise UsageError(
@@ -116,7 +135,7 @@ def _meanings(numbers: dict[str, int]) -> dict[int, tuple[str, bool]]:
     """Each event type's name, and whether it enters."""
     meanings: dict[int, tuple[str, bool]] = {}
     entry, leave = numbers["EXECUTOR_OP_BASE_ENTRY"], numbers["EXECUTOR_OP_BASE_EXIT"]
-    for offset, name in enumerate(_OPS[: abs(leave - entry)]):
+    for offset, name in enumerate(_OPS_BY_DISTANCE[leave - entry][: leave - entry]):
         meanings |= {entry + offset: (name, True), leave + offset: (name, False)}
     for constant, number in numbers.items():
         stem, _, edge = constant.rpartition("_")

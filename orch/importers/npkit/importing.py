@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from orch.db.creation import Imported, NewRun, create_imported
+from orch.db.creation import Finished, NewRun
 from orch.db.database import Database
 from orch.db.history import find_run
+from orch.db.importing import store_import
 from orch.db.traces import pack_trace
 from orch.db.values import Subject
 from orch.importers.npkit.dump import read_dump
@@ -31,8 +32,8 @@ def import_npkit(folder: Path, header: Path | None, tags: list[str], database: D
     name = f"npkit {printable(folder.resolve().name)}"
     new = NewRun(Subject(digest, name, "unknown", ranks, origin), Settings(trace=True), tags, kind="import")
     note = f"Imported {counted(len(spans), 'span')} from NPKit. Launches: {int(spans['launch'].max()) + 1}."
-    imported = Imported(IMPORTED_NPKIT, digest, [note], traces=[pack_trace(Trace(0, spans, links, None), [])])
-    return find_run(database, create_imported(database, new, imported)[0])
+    imported = Finished(IMPORTED_NPKIT, digest, [note], traces=[pack_trace(Trace(0, spans, links, None), [])])
+    return find_run(database, store_import(database, new, imported).run_id)
 
 
 def _turns(spans: Spans, names: tuple[bytes, ...]) -> Turns:

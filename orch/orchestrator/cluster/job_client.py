@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from urllib.parse import urlsplit
@@ -17,6 +18,7 @@ from orch.phrases import printable
 from orch.records import AttemptKey
 
 _REQUEST_SECONDS = 30
+_KEPT_SECONDS = 7 * 86_400
 
 
 class RayJobs:
@@ -75,3 +77,12 @@ class RayJobs:
                 and (job.metadata or {}).get("orch_service") == self._owner
                 and not job.status.is_terminal()
             }
+
+    def clear_old(self, kept_s: float = _KEPT_SECONDS) -> None:
+        """Ray keeps a Job's record and its log for ever. The run's journal has all that they say."""
+        with self._asking():
+            for job in self._client.list_jobs():
+                is_own = job.submission_id and (job.metadata or {}).get("orch_service") == self._owner
+                if is_own and job.status.is_terminal() and (job.end_time or 0) / 1000 <= time.time() - kept_s:
+                    ray_internals.job_log(job.submission_id).unlink(missing_ok=True)
+                    self._client.delete_job(job.submission_id)

@@ -10,10 +10,11 @@ from typing import Any
 
 from ray._private import ray_constants
 from ray._private.state import available_resources_per_node
-from ray._private.worker import get_dashboard_url
+from ray._private.worker import get_dashboard_url, global_worker
 from ray._raylet import AuthenticationTokenLoader
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.dashboard.modules.job.common import JOB_LOGS_PATH_TEMPLATE
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 HEAD_RESOURCE = "node:__internal_head__"
@@ -84,6 +85,11 @@ def nsight_environment(options: dict[str, str]) -> dict[str, Any]:
 def exit_actor(actor: Any) -> Any:
     """Unlike `ray.kill`, it lets the process end by itself."""
     return actor.__ray_terminate__.remote()
+
+
+def job_log(job: str) -> Path:
+    """On the head node."""
+    return Path(global_worker.node.get_logs_dir_path(), JOB_LOGS_PATH_TEMPLATE.format(submission_id=job))
 
 
 def limit_requests(job_client: Any, seconds: float) -> None:

@@ -32,6 +32,7 @@ from orch.records import Node, Service
 _logger = logging.getLogger("orch")
 _TICK_SECONDS = 0.5
 _CHORES_SECONDS = 4
+_CLEARING_SECONDS = 3600
 _LINGER_SECONDS = 45  # for a Job whose attempt has ended to exit by itself, with its own status
 _MOST_REFUSALS = 3  # of one Job, before its attempt counts as lost
 _JOB_NAME_LENGTH = 40
@@ -48,7 +49,9 @@ class Dispatcher:
         publish_metrics: Callable[[bool], None],
         clock: Callable[[], float] = time.monotonic,
         ask_for_nodes: Callable[[list[Demand]], None] | None = None,
+        clear_old_jobs: Callable[[], None] = lambda: None,
     ) -> None:
+        self._clear_old_jobs, self._clearing_due = clear_old_jobs, -math.inf
         self._database, self._service, self._list_nodes, self._jobs = database, service, list_nodes, jobs
         self._publish_metrics, self._clock, self._ask_for_nodes = publish_metrics, clock, ask_for_nodes
         self.has_announced = False
@@ -128,6 +131,10 @@ class Dispatcher:
         with self._isolated("Publishing metrics"):
             self._publish_metrics(self._queue_changed)
             self._queue_changed = False
+        if self._clock() > self._clearing_due:
+            self._clearing_due = self._clock() + _CLEARING_SECONDS
+            with self._isolated("Clearing old Jobs"):
+                self._clear_old_jobs()
 
     def _watch(self, run: RunningRun, job: str, nodes: list[Node]) -> None:
         self._live_jobs[job] = run.id
@@ -207,7 +214,15 @@ def _serve(folder: ServiceFolder, address: str, keeper: str, restarts: int, last
         )
         jobs = RayJobs(service.dashboard, str(folder.path), folder.job_command)
         asking = NodeRequests().keep if service.autoscales else None
-        dispatcher = Dispatcher(database, service, cluster.nodes, jobs, Metrics(database).publish, ask_for_nodes=asking)
+        dispatcher = Dispatcher(
+            database,
+            service,
+            cluster.nodes,
+            jobs,
+            Metrics(database).publish,
+            ask_for_nodes=asking,
+            clear_old_jobs=jobs.clear_old,
+        )
         _logger.info("The dispatcher started.")
         while True:
             dispatcher.tick()

@@ -1,0 +1,32 @@
+"""The commands that work on a database as a whole."""
+
+from typing import Annotated
+
+import typer
+
+from orch.cli.common import Json, options
+from orch.cli.output import print_json, say
+from orch.phrases import counted
+
+
+def copy(
+    target: Annotated[str, typer.Argument(metavar="TARGET_URL", help="An empty database, or a new SQLite file.")],
+    as_json: Json = False,
+) -> None:
+    """Copy the whole history, with its ids, to another database.
+
+    \b
+    Example:
+      orch db copy postgresql://orch@db.example.com/orch
+    """
+    from orch.db.copying import copy_history
+    from orch.db.database import Database
+
+    source, destination = Database(options.db), Database(target)
+    counts = copy_history(source, destination)
+    copied = {name: counts[name] for name in ("runs", "traces", "trials")}
+    if as_json:
+        print_json({"source": source.name, "target": destination.name, **copied})
+    else:
+        what = ", ".join(counted(count, name[:-1]) for name, count in copied.items())
+        say(f"Copied {what} to {destination.name}. Set ORCH_DB_URL to use it.")

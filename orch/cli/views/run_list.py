@@ -1,0 +1,31 @@
+"""How a list of runs looks."""
+
+from collections.abc import Iterable
+
+from orch.cli.output import print_csv, print_table
+from orch.phrases import figure
+from orch.records import Run
+
+_COLUMNS = ("id", "state", "plan", "digest", "collective", "ranks", "backend", "gpus", "sizes")
+
+
+def _row(run: Run) -> list[object]:
+    return [
+        *(run.id, run.state, run.plan, run.plan_digest[:8], run.collective, run.ranks, run.backend, run.gpus_used),
+        *(
+            len({result.size_bytes for result in run.results}),
+            None if run.backend == "cpu" else figure(run.peak_busbw_gbps),
+        ),
+        *(f"{run.date.astimezone():%Y-%m-%d %H:%M}", ",".join(run.tags), run.user, " ".join(run.hosts)),
+    ]
+
+
+def print_run_table(found: Iterable[Run]) -> int:
+    """Returns how many there were."""
+    if rows := list(map(_row, found)):
+        print_table([*_COLUMNS, "peak busbw (GB/s)", "started", "tags", "user", "hosts"], rows, align="><<<<><>>>")
+    return len(rows)
+
+
+def print_run_csv(found: Iterable[Run]) -> None:
+    print_csv([*_COLUMNS, "peak_busbw_gbps", "started", "tags", "user", "hosts"], map(_row, found))

@@ -1,0 +1,90 @@
+"""Settles what a test ran: only a collective and a rank count that agree with its bandwidths are stored."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from orch.errors import UsageError
+from orch.importers.nccl_tests.inference import SHAPES, fitting
+from orch.importers.nccl_tests.printed import Device, PrintedTest
+from orch.phrases import counted
+from orch.plans.collectives import collective_name
+
+MAX_RANKS = 1 << 17
+
+
+class Given(NamedTuple):
+    """What the user says of tests that do not say it themselves."""
+
+    collective: str | None = None
+    ranks: int | None = None
+
+    def checked(self) -> "Given":
+        collective = self.collective and collective_name(self.collective).removesuffix("perf")
+        if collective is not None and collective not in SHAPES:
+            raise UsageError(f"--collective is {self.collective!r}. Use one of {', '.join(SHAPES)}.")
+        if self.ranks is not None and not 1 <= self.ranks <= MAX_RANKS:
+            raise UsageError(f"--gpus is {self.ranks}. Give a number from 1 to {MAX_RANKS:,}.")
+        return Given(collective, self.ranks)
+
+
+class Identity(NamedTuple):
+    collective: str
+    ranks: int
+    devices: list[Device]  # those that it lists, numbered within their group
+    notes: list[str]
+
+
+def identify(test: PrintedTest, origin: str, given: Given) -> Identity:
+    place = f"{origin}: the test at line {test.line}"
+    devices = _communicator(test, place)
+    listed, stated = devices[-1].rank + 1 if devices else 0, test.program and collective_name(test.program)
+    collective, is_shortened = stated or given.collective, len(devices) < listed
+    claims = [count for count in ((given.ranks, listed) if is_shortened else (listed, given.ranks)) if count]
+    claims = [count for count in claims if count >= listed]
+    if collective and collective not in SHAPES and claims:  # a test that orch has no formula for
+        return Identity(collective, claims[0], devices, [])
+    for ranks in [*claims, None]:
+        if fits := [fit for fit in fitting(test, collective, ranks, by_columns=not collective) if fit[1] >= listed]:
+            break
+    if claims and (not fits or (ranks is None and given.ranks in claims)):
+        what = f"{collective or 'any collective'} on {' or '.join(map(str, dict.fromkeys(claims)))} ranks"
+        raise UsageError(f"{place} does not look like {what}, by its bandwidths. Check --collective and --gpus.")
+    name, count, notes = _the_one(fits, test, origin, place, collective, ranks)
+    if not stated and collective and not fitting(test, name, count):
+        notes.append(f"warning: its table does not look like {name} on {counted(count, 'rank')}. Check the options.")
+    if devices and len(devices) < count:
+        notes.append(f"It lists only {len(devices)} of its {count} GPUs, so it may have had more hosts.")
+    return Identity(name, count, devices, notes)
+
+
+def _the_one(
+    fits: list[tuple[str, int]], test: PrintedTest, origin: str, place: str, collective: str | None, ranks: int | None
+) -> tuple[str, int, list[str]]:
+    evidence = "its table"
+    clues = {"its trace": test.traced_to, "the command above it": test.hint, "the file's name": Path(origin).name}
+    for source, words in clues.items():
+        named = max((name for name in SHAPES if name in collective_name(words)), key=len, default=None)
+        if len(fits) > 1 and (narrowed := [fit for fit in fits if fit[0] == named]):
+            fits, evidence = narrowed, f"its table and {source}"
+    if len(fits) == 1:
+        unstated = [] if collective else [f"the collective, {fits[0][0]}"]
+        unstated += [] if ranks else [f"the rank count, {fits[0][1]}"]
+        return *fits[0], [f"Inferred from {evidence}: {', and '.join(unstated)}."] * bool(unstated)
+    names, counts = (list(dict.fromkeys(fit[part] for fit in fits)) for part in (0, 1))
+    wanted = {"--collective": not collective and len(names) != 1, "--gpus": not ranks and len(counts) != 1}
+    flags = " and ".join(flag for flag, missing in wanted.items() if missing)
+    either = f" It could be {' or '.join(map(str, names))}." if 1 < len(names) < 4 else ""
+    raise UsageError(f"{place} does not state what it ran, and its table does not settle that.{either} Add {flags}.")
+
+
+def _communicator(test: PrintedTest, place: str) -> list[Device]:
+    """Rank 0's group, in order. JSON lists only the first GPU of each process."""
+    listed = {device.rank: device for device in test.devices}
+    firsts = [device for device in listed.values() if device.rank % test.gpus_per_process == 0]
+    if max([*listed, len(firsts) * test.gpus_per_process]) > MAX_RANKS:
+        raise UsageError(f"{place} has over {MAX_RANKS:,} ranks, which is the limit. Check its device list.")
+    for first in firsts:
+        for step in range(1, test.gpus_per_process):
+            listed.setdefault(first.rank + step, first._replace(number=first.number + step, bus=""))
+    own = [device for _, device in sorted(listed.items()) if device.group == test.devices[0].group]
+    return own if len(own) == len(listed) else [device._replace(rank=rank) for rank, device in enumerate(own)]

@@ -1,0 +1,99 @@
+"""Reads a test's table. Other output can land anywhere in a row, so figures count only if they agree with its size."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from orch.importers.nccl_tests.printed import ELEMENTS, PrintedTest, Row, Timing, agree, finite
+from orch.importers.nccl_tests.streams import Line
+
+_TYPES = "|".join(sorted(ELEMENTS, key=len, reverse=True))
+# What follows a cell may be glued to it, so each pattern takes only what nccl-tests can have printed.
+_HEAD = re.compile(rf"(?<![\w.])(\d{{1,18}})\s+(\d{{1,18}})\s+({_TYPES})", re.I)
+_REDUCTION = re.compile(r"\s+(mulsum|sum|prod|max|min|avg|none)", re.I)
+_ROOT = re.compile(r"\s+(-1|0|[1-9]\d{0,8})(?!\.\d)")
+_FIGURE = r"\d{1,18}(?:\.\d{1,18})?(?:e\+\d\d)?"
+_BANDWIDTH = r"\d{1,18}\.\d{1,18}(?:e\+\d\d)?|[1-9]\d{3,17}"
+_CHECK = r"n/a|\d(?:\.\d{1,9})?e[-+]\d\d|0|[1-9]\d{0,17}|-?nan|-?inf"
+_HALF = re.compile(rf"(?<!\s)(\s+)({_FIGURE})\s+({_BANDWIDTH})\s+({_BANDWIDTH})\s+({_CHECK})(\*?)", re.I)
+
+
+class _Half(NamedTuple):
+    timing: Timing
+    follows_head: bool
+
+
+def read_head(text: str) -> re.Match[str] | None:
+    """A size, a count and a type that fit each other."""
+    for head in _HEAD.finditer(text):
+        size, part = int(head[1]), int(head[2]) * ELEMENTS[head[3].lower()][1]
+        if size % part == 0 if part else not size:
+            return head
+    return None
+
+
+class Table:
+    def __init__(self, test: PrintedTest, header: str, caption: str) -> None:
+        """`caption` is the line above the header, which names its halves."""
+        self._test, self._columns = test, header.lower().split()
+        self._microseconds = 1000 if "bytes" in self._columns else 1  # before 2019 it printed milliseconds
+        self._forms = [False, True]
+        if self._columns.count("algbw") == 1:
+            self._forms = [form for form, name in ((False, "out-of-place"), (True, "in-place")) if name in caption]
+        test.counts_wrong, test.cpu_time = "#wrong" in header.lower(), "cputime" in self._columns
+        self._open: tuple[int, Row, list[_Half]] | None = None
+
+    def begin_row(self, line: Line, head: re.Match[str]) -> Row:
+        self.close_row()
+        position, reduction, root = head.end(), None, -1
+        if {"redop", "op"}.intersection(self._columns):
+            found = _REDUCTION.match(line.text, position)
+            position, reduction = (found.end(), found[1].lower()) if found else (position, "")
+        if "root" in self._columns and (found := _ROOT.match(line.text, position)):
+            position, root = found.end(), int(found[1])
+        row = Row(int(head[1]), int(head[2]), head[3].lower(), reduction, root, None, None)
+        self._open = line.number, row, list(self._halves(row, line, position))
+        if len(self._open[2]) >= len(self._forms):
+            self.close_row()
+        return row
+
+    def continue_row(self, line: Line) -> None:
+        if self._open and not self._test.cpu_time:  # its times need not agree with anything
+            _, row, halves = self._open
+            halves += self._halves(row, line, None)
+            if len(halves) >= len(self._forms):
+                self.close_row()
+
+    def _halves(self, row: Row, line: Line, end_of_head: int | None) -> Iterator[_Half]:
+        position, text = end_of_head or 0, line.text
+        while found := _HALF.search(text, position):
+            gap, time, algbw, busbw, check, mark = found.groups()
+            # A half begins with two spaces. With fewer, this may be the end of a time that was cut in two.
+            is_start = position == found.start() > 0 or end_of_head == found.start() or len(gap) > 1 or gap == "\t"
+            is_right = self._test.cpu_time or agree(self._bytes_timed(row), time, self._microseconds, algbw)
+            if not (is_start and is_right):
+                position = found.end(2)
+                continue
+            position, rest = found.end(), text[found.end() :]
+            is_count = self._test.counts_wrong and check.isdigit() and check != "0"
+            if is_count and (re.search("[a-z]", rest, re.I) or not (rest or line.is_whole)):
+                continue  # some of its digits may be foreign, or missing
+            if mark:
+                self._test.failure = self._test.failure or "rounding errors exceed its threshold"
+            timing = Timing(round(float(time) * self._microseconds, 9), float(algbw), float(busbw), finite(check))
+            yield _Half(timing, found.start() == end_of_head)
+
+    def _bytes_timed(self, row: Row) -> int:
+        own_part = row.elements * ELEMENTS[row.dtype][1]
+        return row.size_bytes - own_part * (self._test.program == "hypercube")
+
+    def close_row(self) -> None:
+        if not self._open:
+            return
+        (number, row, halves), self._open = self._open, None
+        if len(halves) != len(self._forms) or not halves:
+            self._test.unread_lines.append(number)
+            # Only the first half can be told by its place.
+            halves = [half for half in halves[:1] if half.follows_head and len(halves) < len(self._forms)]
+        if timings := {form: half.timing for form, half in zip(self._forms, halves, strict=False)}:
+            self._test.rows.append(row._replace(out_of_place=timings.get(False), in_place=timings.get(True)))
