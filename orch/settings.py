@@ -75,6 +75,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         Names, _shared("Set an NCCL_* variable in the agents. Repeatable.", "NAME=VALUE", compared=False)
     ] = ()
     needs_own_gpus: bool = False  # as NCCL's own collectives do
+    takes_whole_nodes: bool = False  # as a survey does
     packet: Annotated[str, Option("ll16 or ll8.", "TYPE", choices=("ll16", "ll8"))] = "ll16"
     threads: Annotated[int | None, Option("Threads a block. Default: the plan's.", "T", within=(32, 1024))] = None
     split: Annotated[int, Option("Run each block as K. Default: 1, or enough to fill links.", "K", within=(1, 128))] = 1

@@ -72,11 +72,15 @@ def differences(base: Run, run: Run) -> list[Difference]:
 
 def series_of(run: Run) -> Hashable:
     """Runs that share it measure one thing at different times. Software may have changed between them."""
+    return likeness_of(run), tuple(run.hosts)
+
+
+def likeness_of(run: Run) -> Hashable:
+    """Runs that share it measure one thing, perhaps on different hosts."""
     own = run.settings
     geometry = own.threads, own.split, own.packet, own.tuned, own.env
     return (
         run.plan,
-        tuple(run.hosts),
         geometry,
         frozenset(each.inplace for each in run.results),
         *_essentials(run).values(),

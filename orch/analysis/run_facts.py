@@ -1,6 +1,6 @@
 """What there is to say of a run, for the terminal and for reports."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from orch.phrases import counted, describe_placement, figure, listed
 from orch.records import Attempt, Result, Run
@@ -8,6 +8,8 @@ from orch.sizes import format_size
 
 
 def placement_of(run: Run) -> str:
+    if run.settings.takes_whole_nodes:
+        return counted(run.nodes, "node") if run.agents else "whole nodes"
     if not run.agents:
         return counted(run.ranks, "rank")
     return describe_placement(run.ranks, run.gpus_used, run.nodes) + (f" ({run.gpu_models})" if run.gpu_models else "")
@@ -85,8 +87,9 @@ def _describe(attempt: Attempt) -> str:
     return f"{(attempt.finished_at - attempt.started_at).total_seconds():.0f} s from {start}. {cause}"
 
 
-def gpu_warnings(run: Run) -> Iterator[str]:
-    for gpu in run.telemetry:
+def gpu_warnings(run: Run, hosts: Collection[str] | None = None) -> Iterator[str]:
+    elsewhere = {agent.gpu.uuid for agent in run.agents if agent.gpu and hosts and agent.host not in hosts}
+    for gpu in (gpu for gpu in run.telemetry if gpu.uuid not in elsewhere):
         own = sum(bool(agent.gpu and agent.gpu.uuid == gpu.uuid) for agent in run.agents)
         if gpu.throttled_by:
             yield f"{gpu.uuid} was throttled by {' and '.join(gpu.throttled_by)}, so times may be too long."

@@ -31,6 +31,10 @@ def _to_run(gpus: _Gpus = None, root: Root = None, inplace: InPlace = None, para
     return PlanChoices(gpus, None, root, parse_params(param or ()), options.db, inplace)
 
 
+def _to_survey(root: Root = None, inplace: InPlace = None, param: _Params = None) -> PlanChoices:
+    return _to_run(None, root, inplace, param)
+
+
 def _to_tune(gpus: _Gpus = None, root: Root = None, inplace: InPlace = None, param: _ParamLists = None) -> PlanChoices:
     return PlanChoices(gpus, None, root, parse_params(param or (), several=True), options.db, inplace)
 
@@ -49,6 +53,7 @@ def _to_place(
 
 Choices = Annotated[PlanChoices, OptionGroup.of(_to_read)]
 PlacedChoices = Annotated[PlanChoices, OptionGroup.of(_to_place)]
-# For these two, --nodes is among the run's settings.
+# For these, --nodes is among the run's settings.
 RunChoices = Annotated[PlanChoices, OptionGroup.of(_to_run)]
 TuneChoices = Annotated[PlanChoices, OptionGroup.of(_to_tune)]
+SurveyChoices = Annotated[PlanChoices, OptionGroup.of(_to_survey)]

@@ -32,6 +32,8 @@ _COMMANDS = {
     "cancel": "queue",
     "logs": "queue",
     "doctor": "doctor",
+    "survey": "diagnose",
+    "diagnose": "diagnose",
 }
 _GROUPS = {
     "plan": (

@@ -23,10 +23,10 @@ from orch.records import Attempt, Result, Run
 
 RunLike = Run | int | str
 OnDamage = Callable[[int, DamagedError], object]
-_RUNS_PER_PAGE = 500
+RUNS_PER_PAGE = 500
 
 
-def _warn(_run_id: int, error: DamagedError) -> None:
+def warn_of_damage(_run_id: int, error: DamagedError) -> None:
     logging.getLogger(__name__).warning("warning: %s", error)
 
 
@@ -120,10 +120,10 @@ def select_runs(database: Database, filters: Filters, limit: int | None) -> Iter
     return read_runs(database, select_ids(database, filters, limit))
 
 
-def read_runs(database: Database, ids: list[int], on_damage: OnDamage = _warn) -> Iterator[Run]:
+def read_runs(database: Database, ids: list[int], on_damage: OnDamage = warn_of_damage) -> Iterator[Run]:
     """`ids` are newest first. Reads a page at a time, so that a slow consumer holds no transaction."""
-    for start in range(0, len(ids), _RUNS_PER_PAGE):
-        yield from salvage(partial(_read_page, database), ids[start : start + _RUNS_PER_PAGE], on_damage)
+    for start in range(0, len(ids), RUNS_PER_PAGE):
+        yield from salvage(partial(_read_page, database), ids[start : start + RUNS_PER_PAGE], on_damage)
 
 
 def _read_page(database: Database, ids: Sequence[int]) -> list[Run]:

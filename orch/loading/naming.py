@@ -63,6 +63,12 @@ def is_python(named: PlanLike) -> bool:
     return isinstance(named, str | os.PathLike) and _python_parts(os.fspath(named)) is not None
 
 
+def is_built_in(named: str) -> bool:
+    """Or NCCL's own: whatever can be made from its name alone, for any rank count."""
+    prefix = named.partition(":")[0]
+    return not _is_file(named) and (prefix.lower() == "nccl" or collective_name(prefix) in COLLECTIVES)
+
+
 def bare_collective(named: PlanLike) -> str | None:
     is_name = isinstance(named, str) and collective_name(named) in COLLECTIVES and not _is_file(named)
     return collective_name(str(named)) if is_name else None

@@ -1,5 +1,6 @@
 """Decides which back end and nodes a run gets, and how its ranks spread over them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,10 @@ class Placement(NamedTuple):
     def resource(self) -> str:
         """What each seat takes one of, by Ray's name for it."""
         return "GPU" if self.backend == "cuda" else "CPU"
+
+    def by_node(self) -> list[tuple[Node, int]]:
+        """How many agents each has."""
+        return list(Counter(node for node, _ in self.seats).items())
 
     def wanted(self) -> str:
         hosts = ", ".join(dict.fromkeys(node.host for node, _ in self.seats))
@@ -45,8 +50,8 @@ class Demand(NamedTuple):
 
 
 def demand_for(ranks: int, settings: Settings, nodes: Sequence[Node]) -> Demand | None:
-    """For a run that found too few nodes. None if it is tied to named ones."""
-    if settings.on or (settings.nodes or 1) > ranks:
+    """For a run that found too few nodes. None if it is tied to named ones, or is to test those that are there."""
+    if settings.on or settings.takes_whole_nodes or (settings.nodes or 1) > ranks:
         return None
     avoided = tuple(node.id for node in nodes if _is_named(node, settings.exclude))
     has_gpus, shares = any(node.gpus for node in nodes), settings.share and not settings.needs_own_gpus
@@ -62,6 +67,8 @@ def place(ranks: int, settings: Settings, nodes: Sequence[Node], own_cluster: bo
     nodes = _allowed(nodes, settings)
     may_share = (settings.share or (own_cluster and not settings.exclusive)) and not settings.needs_own_gpus
     has_gpus = any(node.gpus for node in nodes)
+    if settings.takes_whole_nodes:
+        return _whole_nodes(nodes, settings, has_gpus)
     if settings.backend == "cpu" or (settings.backend == "auto" and not has_gpus and may_share):
         usable = sorted((node for node in nodes if node.cpus), key=lambda node: not node.free_cpus)
         chosen = _first(usable, settings.nodes or 1, ranks, "a CPU")
@@ -93,6 +100,21 @@ def place(ranks: int, settings: Settings, nodes: Sequence[Node], own_cluster: bo
         for hosted in _spread(count, [1] * min(count, node.gpus))
     ]
     return Placement("cuda", tuple(seats))
+
+
+def on_each(nodes: Sequence[Node], ranks: int, backend: str) -> Placement:
+    """So many ranks on each node."""
+    agents = {node: min(ranks, node.gpus) if backend == "cuda" else 1 for node in nodes}
+    return Placement(backend, tuple((node, hosted) for node in nodes for hosted in _spread(ranks, [1] * agents[node])))
+
+
+def _whole_nodes(nodes: Sequence[Node], settings: Settings, has_gpus: bool) -> Placement:
+    on_cpu = settings.backend == "cpu" or (settings.backend == "auto" and not has_gpus and not settings.needs_own_gpus)
+    usable = sorted((node for node in nodes if (node.cpus if on_cpu else node.gpus)), key=lambda n: (n.host, n.id))
+    count = settings.nodes or max(2, len(usable))
+    chosen = _first(usable, count, count, "a CPU" if on_cpu else "a GPU")
+    seats = tuple((node, 1) for node in chosen for _ in range(1 if on_cpu else node.gpus))
+    return Placement("cpu" if on_cpu else "cuda", seats)
 
 
 def _is_named(node: Node, names: Sequence[str]) -> bool:

@@ -135,7 +135,7 @@ class Submitter:
             _logger.warning("No service is up, so run %d waits for 'orch up'.", run_id)
         elif not placement:
             _logger.warning("Run %d waits for the cluster's autoscaler to start nodes.", run_id)
-        elif self._detach:
+        elif self._detach and not new.settings.takes_whole_nodes:
             _logger.warning("%s: %s.", new.subject.origin, placement.summary())
         return run_id
 

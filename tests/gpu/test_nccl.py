@@ -102,3 +102,11 @@ def test_a_search_runs_what_its_names_say_resumes_and_steers_the_real_plugin(tmp
     expected = [[used(result) for result in run["results"]] for run in plain]
     expected[0][1:3] = ("Tree", "Simple", 1), ("Tree", "LL", 2)
     assert [[used(result) for result in run["results"]] for run in steered] == expected
+
+
+def test_a_survey_of_two_nodes_goes_through_nccl():
+    (diagnosis,) = cli_json("survey", "--size", "1M", "--iters", 2, "--warmup", 0)
+    assert (diagnosis["verdict"], diagnosis["runs"]) == ("unclear", 3)
+    pair, *alone = cli_json("runs", "--tag", "survey-1", "--state", "succeeded")
+    assert (pair["kind"], pair["collective"], pair["hosts"]) == ("nccl", "alltoall", ["node0", "node1"])
+    assert [(run["backend"], run["results"][0]["wrong"]) for run in (pair, *alone)] == [("cuda", 0)] * 3

@@ -1,8 +1,10 @@
 """A report's charts, as SVG. They name runs by id alone, so no user's text is ever drawn."""
 
 import io
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import cycle, groupby
+from itertools import groupby
+from statistics import median
 
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
@@ -14,6 +16,7 @@ from orch.sizes import format_size
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#882255", "#999933", "#888888")
 Colours = Mapping[int, str]  # by run
+_SPEEDS = ("time_us", "busbw_gbps")
 
 
 def _panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -40,7 +43,7 @@ def _svg(figure: Figure) -> bytes:
     return picture.getvalue()
 
 
-def _series(run: Run) -> list[tuple[str, list[Result]]]:
+def _series(run: Run) -> list[list[Result]]:
     """An import has a line for each data type and placement of its buffers."""
 
     def key(result: Result) -> tuple[str, bool]:
@@ -49,21 +52,37 @@ def _series(run: Run) -> list[tuple[str, list[Result]]]:
     timed = sorted(
         (each for each in run.results if (each.time_us or 0) > 0), key=lambda each: (key(each), each.size_bytes)
     )
-    lines = [(inplace, list(results)) for (_, inplace), results in groupby(timed, key)]
-    return [
-        (f"run {run.id}" + ((", in place" if inplace else ", out of place") if len(lines) > 1 else ""), results)
-        for inplace, results in lines
-    ]
+    return [list(results) for _, results in groupby(timed, key)]
 
 
 def speed(runs: Sequence[Run], colours: Colours, unit: str) -> bytes:
-    figure, (latency, bandwidth) = _panels(2)
+    figure, panels = _panels(2)
     for run in runs:
-        for (label, results), dashes in zip(_series(run), cycle(("-", "--", ":", "-."))):
-            sizes = [result.size_bytes for result in results]
-            for axes, name in ((latency, "time_us"), (bandwidth, "busbw_gbps")):
-                values = [getattr(result, name) for result in results]
-                axes.plot(sizes, values, dashes, marker="o", markersize=3, color=colours[run.id], label=label)
+        for results in (lines := _series(run)):
+            dashes = "--" if len(lines) > 1 and results[0].inplace else "-"
+            for axes, name in zip(panels, _SPEEDS, strict=True):
+                points = [each.size_bytes for each in results], [getattr(each, name) for each in results]
+                axes.plot(*points, dashes, marker="o", markersize=3, color=colours[run.id])
+    return _as_speeds(figure, unit)
+
+
+def bands(groups: Sequence[Sequence[Run]], unit: str) -> bytes:
+    """In the order of `COLOURS`."""
+    figure, panels = _panels(2)
+    for colour, runs in zip(COLOURS, groups, strict=False):
+        at_size = defaultdict(list)
+        for result in (result for run in runs for result in _series(run)[0]):
+            at_size[result.size_bytes].append(result)
+        sizes = sorted(at_size)
+        for axes, name in zip(panels, _SPEEDS, strict=True):
+            values = [[getattr(result, name) or 0 for result in at_size[size]] for size in sizes]
+            axes.fill_between(sizes, list(map(min, values)), list(map(max, values)), color=colour, alpha=0.12, lw=0)
+            axes.plot(sizes, list(map(median, values)), marker="o", markersize=3, color=colour)
+    return _as_speeds(figure, unit)
+
+
+def _as_speeds(figure: Figure, unit: str) -> bytes:
+    latency, bandwidth = figure.axes
     latency.set_yscale("log")
     shortest, longest = latency.dataLim.intervaly
     latency.set_ylim(shortest / 2, longest * 2)
@@ -101,20 +120,20 @@ def spread(runs: Sequence[Run], colours: Colours) -> bytes:
 
 def trend(run: Run, history: Sequence[Run], colours: Colours, unit: str) -> bytes:
     """The times of like runs at this run's smallest and largest size."""
-    own = _series(run)[0][1]
+    own = _series(run)[0]
     ends = list({result.size_bytes: result for result in (own[0], own[-1])}.values())
     figure, panels = _panels(len(ends))
     for axes, end in zip(panels, ends, strict=True):
         points = [
             (earlier, result.time_us)
-            for earlier in sorted(history, key=lambda each: each.created_at)
+            for earlier in sorted(history, key=lambda each: each.date)
             for result in earlier.results
             if result.time_us and (result.size_bytes, result.inplace) == (end.size_bytes, end.inplace)
         ]
-        axes.plot([each.created_at for each, _ in points], [time for _, time in points], ".-", color="#999999")  # type: ignore[arg-type]
+        axes.plot([each.date for each, _ in points], [time for _, time in points], ".-", color="#999999")  # type: ignore[arg-type]
         for each, time in points:
             if each.id in colours:
-                axes.plot([each.created_at], [time], "o", color=colours[each.id], label=f"run {each.id}")  # type: ignore[arg-type]
+                axes.plot([each.date], [time], "o", color=colours[each.id], label=f"run {each.id}")  # type: ignore[arg-type]
         axes.xaxis.set_major_locator(locator := AutoDateLocator())  # type: ignore[no-untyped-call]
         axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
         axes.set(xlabel="date (UTC)", ylabel=f"latency at {format_size(end.size_bytes)} ({unit})")

@@ -1,17 +1,18 @@
-"""Gathers what a report shows, and fills its template."""
+"""Gathers what a report shows."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
-from itertools import cycle
+from functools import cache
+from itertools import cycle, islice
 
-import jinja2
-
-import orch
-from orch.analysis.differences import differences, series_of
+from orch.analysis.diagnosis.matrix import matrices
+from orch.analysis.diagnosis.verdict import diagnose_runs
+from orch.analysis.differences import differences, likeness_of, series_of
 from orch.analysis.report import charts
-from orch.analysis.run_facts import facts_of, gpu_warnings, placement_of, result_table
+from orch.analysis.report.rendering import render
+from orch.analysis.run_facts import gpu_warnings, placement_of
 from orch.analysis.timeline import draw_timeline
 from orch.db.database import Database
 from orch.db.filters import Filters
@@ -19,12 +20,16 @@ from orch.db.history import select_runs
 from orch.db.traces import load_trace, traced_sizes
 from orch.db.trials import stored_tunings
 from orch.errors import UsageError
-from orch.phrases import figure, printable, time_unit
-from orch.records import Run
+from orch.phrases import counted
+from orch.records import Run, Trial
 from orch.sizes import format_size
+from orch.tuning.results import Tuning
 
-MAX_RUNS = 20
+_MOST_DETAILED = 20  # runs. A report on more shows them by groups
+_MOST_TRENDS = 8
 _TREND_RUNS = 200
+
+Legend = list[tuple[str, str]]  # colours and labels
 
 
 def _picture(content: bytes, kind: str = "svg+xml") -> str:
@@ -35,20 +40,50 @@ def _unit(run: Run) -> str:
     return "CPU µs" if run.backend == "cpu" else "µs"
 
 
-def _trends(database: Database, runs: Sequence[Run], colours: charts.Colours) -> Iterator[tuple[Run, int, str]]:
-    covered: set[int] = set()
+def _each_run(runs: Sequence[Run], colours: charts.Colours) -> Iterator[tuple[str, str, Legend]]:
+    """CPU times never share a chart with GPU times."""
+    for unit in dict.fromkeys(map(_unit, runs)):
+        shown = [run for run in runs if _unit(run) == unit]
+        legend = [(colours[run.id], f"run {run.id}" + f": {' '.join(run.hosts)}" * bool(run.hosts)) for run in shown]
+        yield unit, _picture(charts.speed(shown, colours, unit)), legend
+
+
+def _groups(runs: Sequence[Run]) -> list[list[Run]]:
+    """The largest first."""
+    groups = defaultdict(list)
     for run in runs:
-        if run.id not in covered:
-            earlier = select_runs(database, Filters(plan=run.plan_digest, state="succeeded"), _TREND_RUNS)
-            history = {each.id: each for each in (*earlier, *runs)}
-            like = [
-                each
-                for each in history.values()
-                if each.plan_digest == run.plan_digest and series_of(run) == series_of(each)
-            ]
-            covered |= {each.id for each in like}
-            if len(like) > 1:
-                yield run, len(like), _picture(charts.trend(run, like, colours, _unit(run)))
+        groups[likeness_of(run)].append(run)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _each_group(groups: Sequence[list[Run]]) -> Iterator[tuple[str, str, Legend]]:
+    for unit in dict.fromkeys(_unit(group[0]) for group in groups):
+        shown = sorted((g for g in groups if _unit(g[0]) == unit), key=lambda g: (g[0].plan, g[0].ranks))
+        legend = [
+            (colour, f"{group[0].plan}, {placement_of(group[0])}: {counted(len(group), 'run')}")
+            for colour, group in zip(charts.COLOURS, shown, strict=False)
+        ]
+        yield unit, _picture(charts.bands(shown, unit)), legend
+
+
+def _trends(database: Database, runs: Sequence[Run], colours: charts.Colours) -> Iterator[tuple[Run, int, str]]:
+    series: dict[Hashable, dict[int, Run]] = defaultdict(dict)
+
+    @cache
+    def add_earlier(digest: str, host: str | None) -> None:
+        for run in select_runs(database, Filters(plan=digest, host=host, state="succeeded"), _TREND_RUNS):
+            series[digest, series_of(run)][run.id] = run
+
+    own = {(run.plan_digest, series_of(run)): run for run in reversed(runs)}
+    for run in runs:
+        series[run.plan_digest, series_of(run)][run.id] = run
+    for key, run in reversed(own.items()):
+        if len(runs) <= _MOST_DETAILED:
+            add_earlier(run.plan_digest, min(run.hosts, default=None))
+        # The time of an import says nothing of when its log was made.
+        like = [each for each in series[key].values() if not each.traits.is_imported or each.date != each.created_at]
+        if len({each.date for each in like}) > 1:
+            yield run, len(like), _picture(charts.trend(run, like, colours, _unit(run)))
 
 
 def _timeline(database: Database, run: Run) -> str | None:
@@ -59,47 +94,42 @@ def _timeline(database: Database, run: Run) -> str | None:
     return None
 
 
+def _winners(database: Database, runs: Sequence[Run]) -> Iterator[tuple[Tuning, list[Trial]]]:
+    for contest in dict.fromkeys((run.collective, run.ranks) for run in runs):
+        for tuning in stored_tunings(database, *contest):
+            ranges = (each for dtype in sorted({t.dtype for t in tuning.trials}) for each in tuning.ranges(dtype))
+            if best := [trial for each in ranges for trial in each.winners]:
+                yield tuning, best
+
+
 def render_report(database: Database, runs: Sequence[Run]) -> bytes:
-    if len(runs) > MAX_RUNS:
-        raise UsageError(f"A report shows at most {MAX_RUNS} runs, and this has {len(runs)}. Give fewer.")
-    colours = dict(zip((run.id for run in runs), cycle(charts.COLOURS)))
+    detailed = runs if len(runs) <= _MOST_DETAILED else ()
+    colours = dict(zip((run.id for run in detailed), cycle(charts.COLOURS)))
     timed = [run for run in runs if any((result.time_us or 0) > 0 for result in run.results)]
-    # CPU times never share a chart with GPU times.
-    by_unit = {unit: [run for run in timed if _unit(run) == unit] for unit in map(_unit, timed)}
-    sampled = [run for run in timed if any(result.agent_times_us for result in run.results)]
-    tunings = [
-        (
-            tuning,
-            [
-                trial
-                for dtype in sorted({t.dtype for t in tuning.trials})
-                for each in tuning.ranges(dtype)
-                for trial in each.winners
-            ],
-        )
-        for contest in dict.fromkeys((run.collective, run.ranks) for run in runs)
-        for tuning in stored_tunings(database, *contest)
-    ]
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: "\N{EN DASH}" if value is None else "\n".join(map(printable, str(value).split("\n"))),
-        trim_blocks=True,
-    )
-    helpers = (facts_of, figure, format_size, gpu_warnings, placement_of, result_table, time_unit)
-    page = templates.get_template("report.html").render(
-        {helper.__name__: helper for helper in helpers},
-        version=orch.__version__,
-        written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+    groups = [] if detailed else _groups(timed)
+    sampled = [run for run in detailed if any(result.agent_times_us for result in run.results)]
+    findings = diagnose_runs(database, [run.id for run in runs])
+    compares_hosts = len({each.hosts for each in findings.evidence}) > 2
+    unlike = (d.what for run in timed[1:] if detailed for d in differences(timed[0], run) if d.unlike)
+    named = f"run {', '.join(str(run.id) for run in runs)}" if detailed else counted(len(runs), "run")
+    return render(
+        "report.html",
+        title=f"orch report: {named}",
         runs=runs,
+        is_detailed=bool(detailed),
+        most_detailed=_MOST_DETAILED,
+        states=sorted(Counter(run.state for run in runs).items(), key=lambda each: each[0] != "failed"),
+        failed=[run for run in runs if run.state == "failed"],
+        warned=[run.id for run in runs if any(gpu_warnings(run))],
+        diagnosis=findings.diagnosis if compares_hosts else None,
+        matrices=matrices(findings.evidence) if compares_hosts else [],
         colours=colours,
-        unlike=list(dict.fromkeys(d.what for run in timed[1:] for d in differences(timed[0], run) if d.unlike)),
-        speeds=[(unit, _picture(charts.speed(group, colours, unit))) for unit, group in by_unit.items()],
+        unlike=list(dict.fromkeys(unlike)),
+        speeds=list(_each_run(timed, colours) if detailed else _each_group(groups[: len(charts.COLOURS)])),
+        undrawn=len(groups[len(charts.COLOURS) :]),
         spread=_picture(charts.spread(sampled, colours)) if sampled else None,
         on_one_agent=[run.id for run in sampled if len(run.agents) == 1],
-        trends=list(_trends(database, timed, colours)),
-        tunings=[(tuning, best) for tuning, best in tunings if best],
-        timelines={run.id: _timeline(database, run) for run in runs},
+        trends=list(islice(_trends(database, timed, colours), None if detailed else _MOST_TRENDS)),
+        tunings=list(_winners(database, runs)),
+        timelines={run.id: _timeline(database, run) for run in detailed},
     )
-    return page.encode()

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from orch.cli.commands.history import Filtered, FilterOptions
 from orch.cli.common import Json, options
+from orch.cli.filter_options import Filtered, FilterOptions
 from orch.cli.output import notice, print_json, say
 from orch.cli.views.run_list import print_run_table
 from orch.errors import DatabaseError

@@ -4,27 +4,36 @@ from typing import Annotated
 
 import typer
 
-from orch.cli.common import RunReferences, options
+from orch.cli.common import options
+from orch.cli.filter_options import Filtered
 from orch.cli.output import notice
+from orch.errors import UsageError
 from orch.files import write_file
 
 
 def report(
-    runs: RunReferences,
     output: Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="The HTML file to write.")],
+    chosen: Filtered,
+    runs: Annotated[list[str] | None, typer.Argument(metavar="[RUN...]", help="Runs' ids, tags, or 'last'.")] = None,
 ) -> None:
-    """Write runs as one HTML file, with charts, that works offline.
+    """Write runs as one HTML file, with charts, that works offline. It has those named, and all that match.
 
     \b
-    Example:
+    Examples:
       orch report baseline last -o report.html
+      orch report --tag nightly --since 1d -o report.html
     """
     from orch.analysis.report.page import render_report
     from orch.db.database import Database
-    from orch.db.history import find_run
+    from orch.db.filters import Filters
+    from orch.db.history import find_run, select_runs
 
-    database = Database(options.db)
-    found = {run.id: run for run in (find_run(database, reference) for reference in runs)}
-    write_file(output, render_report(database, list(found.values())))
+    database, filters = Database(options.db), chosen.filters()
+    found = [find_run(database, reference) for reference in runs or ()]
+    if not runs or filters != Filters():
+        if not (matching := list(select_runs(database, filters, None))):
+            raise UsageError("No runs match. 'orch runs' takes the same filters, and lists what there is.")
+        found += reversed(matching)
+    write_file(output, render_report(database, list({run.id: run for run in found}.values())))
     if not options.quiet:
         notice(f"Wrote {output}.")

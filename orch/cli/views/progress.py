@@ -40,3 +40,11 @@ class TerminalWatcher(Watcher):
     def ended(self, run: Run) -> None:
         self.close()
         self._printer.print(run)
+
+
+class SurveyWatcher(TerminalWatcher):
+    def ended(self, run: Run) -> None:
+        """One that succeeded is shown as its diagnosis."""
+        self.close()
+        if run.state != "succeeded":
+            super().ended(run)

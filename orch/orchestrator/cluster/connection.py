@@ -27,6 +27,7 @@ from orch.runtime.installation import require_cupy
 from orch.settings import Settings
 
 _logger = logging.getLogger(__name__)
+_NAMES = ("NodeID", "NodeName", "NodeManagerHostname", "NodeManagerAddress")
 _CONNECT_SECONDS = 10
 _FIRST_REPORT_SECONDS = 8  # of the autoscaler of a cluster that has only just started
 
@@ -57,7 +58,7 @@ class Cluster:
             Node(
                 node["NodeID"],
                 node["NodeManagerHostname"],
-                frozenset(node[key] for key in ("NodeID", "NodeName", "NodeManagerHostname", "NodeManagerAddress")),
+                frozenset([node["NodeID"][:8], *(node[key] for key in _NAMES)]),
                 *(int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU")),
                 *(int(available.get(node["NodeID"], {}).get(kind, 0)) for kind in ("CPU", "GPU")),
             )

@@ -55,6 +55,7 @@ def arrange(
             asked.share,
             asked.exclusive,
             asked.needs_own_gpus,
+            asked.takes_whole_nodes,
             asked.nodes,
             asked.on,
             asked.exclude,

@@ -1,0 +1,1 @@
+"""Finds bad nodes and links in stored runs."""

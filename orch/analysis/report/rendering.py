@@ -1,0 +1,50 @@
+"""Fills the templates. Whatever they are given comes out as text."""
+
+from datetime import UTC, datetime
+
+import jinja2
+from markupsafe import Markup
+
+import orch
+from orch.analysis.diagnosis.matrix import Square, matrices
+from orch.analysis.diagnosis.verdict import Findings, some_runs
+from orch.analysis.run_facts import facts_of, gpu_warnings, placement_of, result_table
+from orch.phrases import counted, figure, printable, time_unit
+from orch.sizes import format_size
+
+_MARKS = {"failed": "\N{MULTIPLICATION SIGN}", "missing": "\N{MIDDLE DOT}"}
+
+
+def shade_of(square: Square) -> str:
+    """Its class in the style sheet."""
+    shades = {"failed": "x", "missing": "m", "passed": "p", "normal": "n", "slow": "s"}
+    return shades[square.state] + "2" * bool(square.speed and square.speed < (0.5 if square.state == "slow" else 0.9))
+
+
+def text_of(square: Square, is_dense: bool) -> str:
+    return f"{square.speed * 100:.0f}" if square.speed and not is_dense else _MARKS.get(square.state, "")
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, Markup):  # a macro's output
+        return value
+    return "\N{EN DASH}" if value is None else "\n".join(map(printable, str(value).split("\n")))
+
+
+def render(template: str, **values: object) -> bytes:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+    )
+    helpers = (counted, facts_of, figure, format_size, gpu_warnings, placement_of, result_table, shade_of, some_runs)
+    templates.globals |= {helper.__name__: helper for helper in (*helpers, text_of, time_unit)}
+    written = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+    return templates.get_template(template).render(values, version=orch.__version__, written=written).encode()
+
+
+def render_diagnosis(findings: Findings) -> bytes:
+    title = f"orch diagnosis: {findings.diagnosis.verdict}"
+    return render("diagnosis.html", title=title, diagnosis=findings.diagnosis, matrices=matrices(findings.evidence))

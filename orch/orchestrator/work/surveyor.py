@@ -1,0 +1,154 @@
+"""One attempt at a survey: runs the steps that are left, a round at a time, and tests the doubtful again."""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec.structs import replace
+
+from orch.analysis.diagnosis.verdict import Findings, diagnose_runs
+from orch.db.creation import NewRun
+from orch.db.database import patiently
+from orch.db.history import find_run
+from orch.db.parts import PartWriter, fingerprint_of, stored_parts
+from orch.errors import DatabaseError, FaultError, OrchError, SupersededError
+from orch.journal_entry import Entry
+from orch.orchestrator.journal import RunJournal
+from orch.orchestrator.placement import Placement, on_each
+from orch.orchestrator.work.interface import AttemptContext, Work
+from orch.orchestrator.work.survey import Survey, survey_tag
+from orch.orchestrator.work.survey_steps import Step, first_rounds, labels_of, retests
+from orch.phrases import counted
+from orch.records import AgentInfo
+
+_MOST_RANKS = 128  # on a node of the CPU back end
+
+
+class _StepJournal(RunJournal):
+    """Is never entered: the survey's own journal has the heartbeat."""
+
+    def __init__(self, parent: RunJournal, writer: PartWriter, stopping: threading.Event) -> None:
+        super().__init__(writer, lambda _: None)
+        self._parent, self._stopping = parent, stopping
+
+    def warn(self, text: str) -> None:
+        self._parent.warn(text)
+
+    def check(self) -> None:
+        self._parent.check()
+        if self._stopping.is_set():
+            raise SupersededError
+
+
+class Surveyor:
+    def __init__(self, survey: Survey, attempt: AttemptContext) -> None:
+        self._survey, self._attempt, self._backend = survey, attempt, attempt.placement.backend
+        self._journal, self._writer = attempt.journal, attempt.journal.writer
+        self._run = patiently(lambda: find_run(self._writer.database, self._writer.run_id))
+        self._stopping = threading.Event()
+        seats = dict(attempt.placement.by_node())
+        self._nodes = labels_of(list(seats))
+        # A later attempt keeps the first one's nodes, so that one that has died since is missed.
+        self._roll = {agent.host: agent for agent in self._run.agents} or {
+            host: AgentInfo(
+                host=host, node=node.id, gpu=None, versions={}, nccl_settings={}, ranks=tuple(range(seats[node]))
+            )
+            for host, node in self._nodes.items()
+        }
+        self._nodes |= {host: node for node in seats for host, known in self._roll.items() if known.node == node.id}
+        gpus = {host: len(agent.ranks) for host, agent in self._roll.items()}
+        self._room = gpus if self._backend == "cuda" else dict.fromkeys(gpus, _MOST_RANKS)
+        self._widths = survey.request.widths or sorted({1, *gpus.values()})
+
+    def run(self) -> None:
+        self._writer.placed(list(self._roll.values()), "")
+        rounds = first_rounds(self._room, self._widths, self._survey.request.quick)
+        self._journal.warn(
+            f"Surveying {counted(len(self._roll), 'node')} in {counted(len(rounds), 'round')}. "
+            f"Its runs have the tag {survey_tag(self._run.id)}."
+        )
+        ids = self._take(rounds)
+        if again := retests(_doubted(self._diagnose(ids)), self._room, self._widths):
+            self._journal.warn(f"Testing the doubtful nodes and pairs again, in {counted(len(again), 'round')}.")
+            ids += self._take(again)
+        diagnosis = self._diagnose(ids).diagnosis
+        notes = [
+            f"{diagnosis.verdict}: {diagnosis.headline}",
+            *(f"{each.fault} {each.kind} {' to '.join(each.hosts)}: {each.reason}" for each in diagnosis.suspects),
+            f"'orch diagnose --tag {survey_tag(self._run.id)}' has the details.",
+        ]
+        self._writer.describe(notes=notes)
+
+    def _diagnose(self, ids: Sequence[int]) -> Findings:
+        return patiently(lambda: diagnose_runs(self._writer.database, ids, self._survey.request.tolerance))
+
+    def _take(self, rounds: Sequence[Sequence[Step]]) -> list[int]:
+        """Returns the runs of all these steps, whichever attempt made them."""
+        names = {step: fingerprint_of(self._run, tuple(step)) for steps in rounds for step in steps}
+        if done := stored_parts(self._writer, names.values()):
+            self._journal.warn(f"Resuming after {counted(len(done), 'finished run')}.")
+        for number, steps in enumerate(rounds):
+            left = [step for step in steps if names[step] not in done]
+            self._journal.add(Entry(f"round {number + 1}", progress=(number, len(rounds))))
+            with ThreadPoolExecutor(max(1, len(left))) as pool:
+                try:
+                    list(pool.map(self._step, left, map(self._work_of, left), map(names.__getitem__, left)))
+                except BaseException:
+                    self._stopping.set()
+                    raise
+        return list(stored_parts(self._writer, names.values()).values())
+
+    def _work_of(self, step: Step) -> Work:
+        gpus = min(len(self._roll[host].ranks) for host in step.hosts)
+        work = self._survey.work_for(len(step.hosts), step.width, gpus, self._backend)
+        work.vet()  # here, so that its plan is checked once and not by every thread
+        return work
+
+    def _step(self, step: Step, work: Work, fingerprint: str) -> None:
+        each = work.subject.ranks // len(step.hosts)
+        intended = [
+            replace(self._roll[host], ranks=tuple(range(at * each, (at + 1) * each)))
+            for at, host in enumerate(step.hosts)
+        ]
+        writer, error = PartWriter(self._writer, intended), None
+        tags = [*self._run.tags, survey_tag(self._run.id), *["retest"] * step.is_retest]
+        new = NewRun(work.subject, replace(work.settings, on=step.hosts), tags, work.vet(), work.kind, self._run.user)
+        try:
+            journal = _StepJournal(self._journal, writer, self._stopping)
+            work.carry_out(AttemptContext(journal, self._placement(step, each), self._attempt.cluster))
+        except DatabaseError:
+            raise
+        except OrchError as failure:
+            error = str(failure)
+            self._require_cluster()
+        labels = {self._nodes[host].id: host for host in step.hosts if host in self._nodes}
+        writer.agents = [replace(agent, host=labels.get(agent.node, agent.host)) for agent in writer.agents]
+        writer.store(new, self._backend, fingerprint, error)
+        outcome = f"failed: {error}" if error else "passed."
+        what = f"{' with '.join(step.hosts)}, {counted(each, 'rank')} a node"
+        self._journal.add(Entry(f"{what}: {outcome}", logging.WARNING if error else logging.INFO))
+
+    def _placement(self, step: Step, ranks_each: int) -> Placement:
+        alive = {node.id for node in self._attempt.cluster.nodes()}
+        for host in (host for host in step.hosts if host not in self._nodes or self._nodes[host].id not in alive):
+            raise OrchError(f"{host} has left the cluster. Look at its Ray logs, and start it again.")
+        return on_each([self._nodes[host] for host in step.hosts], ranks_each, self._backend)
+
+    def _require_cluster(self) -> None:
+        """When Ray as a whole is going down, a failure is no evidence against a node."""
+        try:
+            self._attempt.cluster.nodes()
+        except Exception as error:
+            raise FaultError(f"The survey lost its Ray cluster: {error!r}.") from error
+
+
+def _doubted(findings: Findings) -> dict[tuple[str, ...], set[int]]:
+    by_id = {each.run_id: each for each in findings.evidence}
+    doubted: dict[tuple[str, ...], set[int]] = defaultdict(set)
+    for suspect in findings.diagnosis.suspects:
+        doubted[tuple(suspect.hosts)] |= {by_id[run_id].test.width for run_id in suspect.runs}
+    for each in map(by_id.__getitem__, findings.diagnosis.unexplained):
+        doubted[each.hosts].add(each.test.width)
+    return doubted

@@ -1,0 +1,26 @@
+import orch
+from tests.support.commands import cli, cli_json
+from tests.support.queueing import QUICK
+from tests.support.samples import EXAMPLES
+
+
+def test_each_node_and_pair_is_a_stored_run_and_two_nodes_are_too_few_to_judge():
+    (diagnosis,) = cli_json("survey", "allreduce", "--width", 2, "--tag", "night", *QUICK, ORCH_USER="operator")
+    assert (diagnosis["verdict"], diagnosis["suspects"], diagnosis["runs"]) == ("unclear", [], 3)
+    pair, *alone, survey = orch.runs(tag="night", user="operator", state="succeeded")
+    assert sorted(run.hosts for run in alone) == [["node0"], ["node1"]] and survey.kind == "survey"
+    assert (pair.hosts, pair.ranks, pair.results[0].wrong) == (["node0", "node1"], 4, 0)
+    assert "orch diagnose --tag survey-1" in cli("show", survey.id).stdout
+
+
+def test_a_survey_that_cannot_work_is_refused_and_leaves_no_run():
+    for arguments, cause in (
+        (("--on", "node0"), "needs 2 nodes"),
+        (("--width", "0"), "--width is '0'"),
+        (("--tolerance", "100%"), "between 0% and 100%"),
+        (("nccl:alltoall",), "2 nodes with a GPU"),
+        ((EXAMPLES / "allreduce_direct_n16.json", "--width", 3), "16 ranks"),
+        ((EXAMPLES / "findings" / "deadlock.json",), "deadlock"),
+    ):
+        assert cause in cli("survey", *arguments, status=2).stderr
+    assert not orch.runs()
