@@ -141,9 +141,11 @@ def _warnings(database: Database, hosts: Hosts, ids: Sequence[int]) -> list[str]
 def _retest(hosts: Hosts, shown: Sequence[Evidence], partners: Sequence[str]) -> str:
     """With nodes that passed, so that the survey has something to compare with."""
     worst = min(shown, key=lambda each: each.speed or 0).test
-    widths = ",".join(map(str, sorted({each.test.width for each in shown})))
-    own = [f"nccl:{worst.collective}"] if worst.collective in COLLECTIVES else []
-    on = (word for host in (*hosts, *partners) for word in ("--on", host))
-    return shlex.join(
-        ["orch", "survey", *(["--backend", "cpu"] if worst.backend == "cpu" else own), "--width", widths, *on]
+    widths = ",".join(map(str, sorted({each.test.width for each in shown if each.test.nodes > 1})))
+    words = (
+        ["--backend", "cpu"]
+        if worst.backend == "cpu"
+        else [f"nccl:{worst.collective}"] * (worst.collective in COLLECTIVES)
     )
+    words += ["--width", widths] * bool(widths)
+    return shlex.join(["orch", "survey", *words, *(word for host in (*hosts, *partners) for word in ("--on", host))])
