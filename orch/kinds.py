@@ -25,6 +25,6 @@ KINDS = {
         no_rerun="was a search. Run its 'orch tune' command again, which resumes it.",
         listed_unqueued=False,  # scripts that tune between two submissions rely on what `last` names
     ),
-    "survey": RunKind("orch.orchestrator.work.survey:Survey", has_times=False),
+    "survey": RunKind("orch.orchestrator.work.survey:SurveyRun", has_times=False),
     "import": RunKind(None, "Source", no_rerun="was imported, so there is no plan to run. Submit the plan's file."),
 }

@@ -18,6 +18,7 @@ from orch.errors import OrchError, UsageError
 from orch.records import UNFINISHED, Result, Run
 from orch.sizes import format_size
 
+_MANY_PAIRS = 5
 _LARGEST_LOG = 700  # whose exponential a float still holds
 # Results pair by all of these if they can, and otherwise by fewer.
 _PAIRINGS: tuple[Callable[[Result], Hashable], ...] = (
@@ -141,6 +142,7 @@ def _change(ratio: noise.Estimate, among: int, tolerance: float) -> Change:
 
 def judge(pairs: Sequence[tuple[Timed, Timed]], tolerance: float, among: int = 1) -> tuple[Change, list[SizeChange]]:
     ratios = [after.estimate().minus(before.estimate()) for before, after in pairs]
+    ratios = [ratio.in_a_set() for ratio in ratios] if among >= _MANY_PAIRS else ratios
     sizes = [
         SizeChange(
             size_bytes=after.result.size_bytes,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 # size's median moved from run to run by up to about 6 times the scatter of its samples, and by about 2.5% at most.
 _DRIFT_PER_SCATTER = 6
 _LEAST_DRIFT, _MOST_DRIFT = 0.004, 0.025
+_LEAST_DRIFT_IN_A_SET = 0.015  # among thousands of sizes, some run has steady samples and a moved median
 _CPU_DRIFT = 0.2  # a shared processor's speed wanders
 _FEWEST_FOR_SCATTER = 5
 _MEDIAN_PENALTY = math.sqrt(math.pi / 2)  # a median is this much less certain than a mean
@@ -21,6 +22,10 @@ class Estimate(NamedTuple):
 
     def minus(self, other: "Estimate") -> "Estimate":
         return Estimate(self.value - other.value, self.variance + other.variance)
+
+    def in_a_set(self) -> "Estimate":
+        """For the difference of two runs."""
+        return Estimate(self.value, max(self.variance, 2 * _LEAST_DRIFT_IN_A_SET**2))
 
     def interval(self, among: int) -> tuple[float, float]:
         """`among` such intervals all hold their true values 99 times in 100."""

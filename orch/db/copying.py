@@ -47,7 +47,7 @@ def _copy_rows(table: sa.Table, reading: sa.Connection, writing: sa.Connection) 
 def _last_run_id(source: Database, reading: sa.Connection) -> int:
     """That run may have been pruned, and its id must still name no other."""
     of_sqlite = "SELECT seq FROM sqlite_sequence WHERE name = 'runs'"
-    query = of_sqlite if source.is_sqlite else "SELECT last_value FROM runs_id_seq WHERE is_called"
+    query = of_sqlite if source.is_sqlite else "SELECT last_value - (NOT is_called)::int FROM runs_id_seq"
     return int(reading.scalar(sa.text(query)) or 0)
 
 

@@ -12,7 +12,7 @@ from orch.db.database import Database
 from orch.db.rows import insert_for_run, store_plan
 from orch.db.tables import plans, results, runs, tags
 
-_IS_EARLIER = (runs.c.kind == "import") & runs.c.user.is_(None)  # no release that misread logs recorded a user
+_IS_EARLIER = runs.c.fingerprint.is_not(None) & runs.c.user.is_(None)  # no release that misread logs recorded a user
 
 
 class Stored(NamedTuple):

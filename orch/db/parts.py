@@ -24,7 +24,7 @@ def fingerprint_of(parent: Run, step: object) -> str:
 def stored_parts(parent: RunWriter, fingerprints: Iterable[str]) -> dict[str, int]:
     """The runs' ids."""
     runs, wanted = tables.runs, set(fingerprints)
-    query = sa.select(runs.c.fingerprint, runs.c.id).where(runs.c.id > parent.run_id, runs.c.kind != "import")
+    query = sa.select(runs.c.fingerprint, runs.c.id).where(runs.c.id > parent.run_id, runs.c.fingerprint.is_not(None))
 
     def read() -> dict[str, int]:
         with parent.database.transaction() as connection:

@@ -1,21 +1,23 @@
 import csv
 import json
-import os
 import re
-from pathlib import Path
+from contextlib import suppress
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import orch
+from orch.db import tables
 from orch.db.database import Database
-from orch.importers.nccl_tests.importing import Given, read_tests, store_test
+from orch.importers.nccl_tests.identity import Given
+from orch.importers.nccl_tests.importing import read_tests, store_test
+from orch.importers.nccl_tests.inference import without_odd_bandwidths
 from tests.support import stored
 from tests.support.commands import cli, cli_json
+from tests.support.logs import SAMPLES, needs_samples
+from tests.support.samples import FIXTURES
 
-SAMPLES = Path(os.environ.get("ORCH_NCCL_TESTS_SAMPLES", "ORCH_NCCL_TESTS_SAMPLES is not set"))
-needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="set ORCH_NCCL_TESTS_SAMPLES to real logs")
 LOG = """\
 # nThread 1 nGpus 2 minBytes 0 maxBytes 2097152 step: 2(factor) warmup iters: 5 iters: 20 validation: 1 graph: 0
 # Using devices
@@ -30,15 +32,15 @@ LOG = """\
 # Out of bounds values : 0 OK
 # Avg bus bandwidth    : 15.04
 """
-HALF = {"time": 52.43, "alg_bw": 20, "bus_bw": 30, "nwrong": 0}
+HALF = {"time": 52.43, "alg_bw": 19.99954, "bus_bw": 29.99931, "nwrong": 0}
 REPORT = {
     "args": ["/opt/all_reduce_perf"],
     "env": ["TOKEN=hunter2", "NCCL_ALGO=Ring"],
     "nccl_version": 22809,
     "config": {"nthreads": 1, "ngpus": 4, "devices": [{"rank": 0, "hostname": "box", "device_info": "Some GPU"}]},
     "results": [
-        {"size": size, "count": size // 2, "type": "half", "redop": "sum", "out_of_place": HALF, "in_place": HALF}
-        for size in (1024, 1048576)
+        {"size": size, "count": size // 2, "type": "half", "redop": "sum", "out_of_place": half, "in_place": half}
+        for size, half in ((1024, HALF | {"alg_bw": 0.0195305, "bus_bw": 0.0292958}), (1048576, HALF))
     ],
     "out_of_bounds": {"count": 0, "okay": "true"},
 }
@@ -147,9 +149,9 @@ def test_what_a_table_does_not_settle_is_asked_for_and_a_bad_file_stops_no_other
         "no nccl-tests output.*\n.*bare.log: the test at line 1 .* Add --gpus.\n.*cannot read", done.stderr
     )
     assert [run.plan_path for run in orch.runs()] == [str(good)]
-    stated, filled = cli_json("import", "nccl-tests", good, bare, "--gpus", 5, "--collective", "all_reduce")
-    assert (stated["id"], stated["ranks"], filled["ranks"], filled["notes"]) == (1, 4, 5, [])
-    assert "does not look like" in cli("import", "nccl-tests", good, "--collective", "broadcast").stderr
+    stated, filled = cli_json("import", "nccl-tests", good, bare, "--gpus", 4, "--collective", "all_reduce")
+    assert (stated["id"], stated["ranks"], filled["ranks"], filled["notes"]) == (1, 4, 4, [])
+    assert "does not look like" in cli("import", "nccl-tests", good, "--collective", "broadcast", status=2).stderr
 
 
 @given(st.sampled_from([LOG, json.dumps(REPORT, indent=1)]), st.data())
@@ -162,3 +164,134 @@ def test_a_damaged_file_imports_or_gets_an_error_of_orchs(tmp_path, text, data):
         assert "a.log" in str(error)
     else:
         assert runs and all(result.size_bytes > 0 for run in runs for result in run.results)
+
+
+def figures(run):
+    return {(each.size_bytes, each.inplace): (each.time_us, each.algbw_gbps, each.busbw_gbps) for each in run.results}
+
+
+CLEAN = {
+    (1024, False): (10.24, 0.1, 0.15),
+    (1024, True): (20.48, 0.05, 0.08),
+    (1 << 20, False): (52.43, 20, 30),
+    (1 << 20, True): (26.21, 40, 60),
+}
+FIRST_HALF = r"(?m)(-1)  +[\d.]+ +[\d.]+ +[\d.]+ +0 "
+MENDED = {
+    "shortened device list": (re.sub(r".*Rank  [12].*\n", "", LOG), CLEAN),
+    "a label for each write": (prefixed("[1,0]<stdout>:")(LOG).replace("-1 ", "-1[1,0]<stdout>: "), CLEAN),
+    "a foreign print": (LOG.replace("-1 ", "-1[plugin.cc:12] worker 3 done\n "), CLEAN),
+    "in place only": (
+        re.sub(FIRST_HALF, r"\1 ", LOG)
+        .replace("time  algbw  busbw #wrong", "", 1)
+        .replace("#   size", "#  in-place\n# size"),
+        {key: value for key, value in CLEAN.items() if key[1]},
+    ),
+}
+
+
+@pytest.mark.parametrize(("text", "expected"), MENDED.values(), ids=MENDED)
+def test_an_odd_log_gives_the_right_figures(tmp_path, text, expected):
+    (run,) = imported(tmp_path / "a.log", text)
+    assert (run.state, run.ranks, figures(run)) == ("succeeded", 4, expected)
+
+
+def test_marked_rows_a_death_and_no_readable_row_fail_and_mixed_rows_are_refused(tmp_path):
+    marked = LOG.replace("#wrong", "error").replace("60.00      0", "60.00 3e+00*").replace("0 OK", "1 FAILED")
+    died = (
+        LOG[: LOG.index("       0 ")]
+        + "nb: Test NCCL failure common.cu:4 'x'\n .. nb pid 1: Test failure all_reduce.cu:9\n"
+    )
+    runs = [imported(tmp_path / "a.log", text)[0] for text in (marked, died)]
+    runs += imported(tmp_path / "a.log", re.sub(r"\d+\.\d\d ", "7.77 ", LOG), collective="allreduce")
+    assert [(run.state, run.collective, len(run.results)) for run in runs] == [
+        ("failed", "allreduce", count) for count in (4, 0, 0)
+    ]
+    other = LOG.replace("Pid 1", "Pid 2").replace("10.24", "10.25")
+    (tmp_path / "a.log").write_text("".join(map(str.__add__, LOG.splitlines(True), other.splitlines(True))))
+    assert (
+        cli("import", "nccl-tests", tmp_path / "a.log", status=2).stderr.count("error:") == 1 and len(orch.runs()) == 3
+    )
+
+
+def test_the_reduction_and_the_date_are_kept(tmp_path):
+    summed, largest = (imported(tmp_path / "a.log", LOG.replace("sum", name))[0] for name in ("sum", "max"))
+    assert [(each.what, each.run) for each in orch.compare(summed, largest).differences] == [("reduction", "max")]
+    (dated,) = imported(tmp_path / "a.json", json.dumps(REPORT | {"start_time": "2025-03-04T05:06:07Z"}))
+    assert dated.measured_at.isoformat() == "2025-03-04T05:06:07+00:00"
+
+
+def test_a_folder_is_imported_at_any_depth_with_a_summary(tmp_path):
+    (inner := tmp_path / "logs" / "monday").mkdir(parents=True)
+    for name, text in (("a.log", LOG), ("copy.log", LOG), ("cut.log", LOG[: LOG.index("40.00")]), ("notes.txt", "Hi")):
+        (inner / name).write_text(text)
+    done = cli("import", "nccl-tests", inner.parent)
+    assert len(orch.runs()) == 2 and "1 failed" in done.stdout + done.stderr
+
+
+def test_a_run_that_an_earlier_release_misread_is_replaced(tmp_path):
+    (run,) = imported(tmp_path / "a.log", LOG)
+    cli("tag", run.id, "--add", "kept")
+    with Database().transaction() as connection:
+        connection.execute(tables.runs.update().values(user=None, fingerprint="another"))
+        connection.execute(tables.results.delete().where(~tables.results.c.inplace))
+    cli("import", "nccl-tests", tmp_path / "a.log")
+    assert [(each.id, each.tags, figures(each)) for each in orch.runs()] == [(run.id, ["kept"], CLEAN)]
+
+
+def test_a_log_that_an_earlier_release_stored_adds_nothing(tmp_path):
+    stored.restore(FIXTURES / "schema_0002.sql")
+    (earlier,), count = orch.runs(backend="nccl-tests"), len(orch.runs())
+    assert [(run.id, figures(run)) for run in imported(tmp_path / "a.log", LOG)] == [(earlier.id, CLEAN)]
+    assert len(orch.runs()) == count
+
+
+PREFIXES = [
+    "",
+    "[1,{}]<stdout>:",
+    "{}: ",
+    "[pod/job-{}/main] 2026-01-02T03:04:05.678Z ",
+    "\x1b[3{0}mnode-{0} |\x1b[0m ",
+]
+CODES = ["\x1b[1;32m", "\x1b[0m", "\x1b[2K", "\x1b]0;a title\x07", "\x1b(B", "\x1b[?25l"]
+FOREIGN = [
+    "worker 3 done\n",
+    "[plugin.cc:12] 17 4.5 0\n",
+    "n1:7:7 [0] NCCL INFO 00/02 : 0 1\n",
+    "12.5\n",
+    "7 8 9.0 10\n",
+    "# 5\n",
+]
+
+
+def mangled(text, prefix, chance):
+    """A program prints between two of the test's writes, each of which ends with a cell."""
+    for inserts, pattern in ((FOREIGN, r"(?<=\S)(?=\s)"), (CODES, r"(?<!\S)")):
+        places = [found.start() for found in re.finditer(pattern, text)]
+        for place in sorted(chance.sample(places, chance.randrange(6)), reverse=True):
+            text = text[:place] + chance.choice(inserts) + text[place:]
+    return prefixed(prefix)(text).splitlines(keepends=True)
+
+
+def printed_figures(path, text):
+    path.write_text(text)
+    return {
+        (row.size_bytes, inplace, timing.time_us, timing.algbw_gbps, timing.busbw_gbps, timing.check)
+        for test in read_tests(path)[0]
+        for row in without_odd_bandwidths(test).rows
+        for inplace, timing in enumerate((row.out_of_place, row.in_place))
+        if timing and row.size_bytes
+    }
+
+
+@needs_samples
+@settings(max_examples=300)
+@given(st.randoms(use_true_random=True), st.sampled_from(PREFIXES), st.integers(1, 2), st.booleans())
+def test_no_figure_of_a_mangled_real_log_differs_from_the_clean_ones(tmp_path, chance, prefix, processes, is_cut):
+    texts = [path.read_text() for path in chance.sample(sorted(SAMPLES.glob("*.log")), processes)]
+    clean = set().union(*(printed_figures(tmp_path / "clean.log", text) for text in texts))
+    streams = [mangled(text, prefix.format(number), chance)[::-1] for number, text in enumerate(texts)]
+    turns = [stream for stream in streams for _ in stream]
+    text = "".join(stream.pop() for stream in chance.sample(turns, len(turns)))
+    with suppress(orch.OrchError):
+        assert printed_figures(tmp_path / "a.log", text[: chance.randrange(len(text)) if is_cut else None]) <= clean

@@ -1,8 +1,11 @@
+import re
+
 from msgspec.structs import replace
 
 import orch
 from tests.support import stored
 from tests.support.commands import cli
+from tests.support.logs import pair_log
 from tests.support.notation import reread
 from tests.support.programs import browser_page
 from tests.support.samples import FAMILIES, FIXTURES
@@ -37,7 +40,17 @@ def test_a_report_renders_offline_with_every_part_and_names_stay_text(tmp_path):
 
 def test_a_report_that_cannot_be_made_leaves_the_earlier_file(tmp_path):
     (earlier := tmp_path / "report.html").write_text("kept")
-    ids = [stored.store({}) for _ in range(21)]
+    stored.store({})
     assert "There is no run 99" in cli("report", 1, 99, "-o", earlier, status=2).stderr
-    assert "at most 20 runs" in cli("report", *ids, "-o", earlier, status=2).stderr
+    assert "No runs match" in cli("report", "--tag", "absent", "-o", earlier, status=2).stderr
     assert earlier.read_text() == "kept"
+
+
+def test_a_trend_joins_only_dated_runs_on_the_same_hosts(tmp_path):
+    for day, hosts in enumerate(["ab", "ab", "ac", "ab"], 1):
+        (tmp_path / "a.log").write_text(pair_log([f"{host}.cluster.example" for host in hosts], speed=1 + day / 100))
+        cli("import", "nccl-tests", tmp_path / "a.log", *("--date", f"2026-01-0{day}") * (day < 4))
+    cli("report", "--backend", "nccl-tests", "-o", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert re.findall(r"(\d+) runs of this plan on (.*),", page) == [("2", "a.cluster.example b.cluster.example")]
+    assert "run 3: a.cluster.example c.cluster.example" in page and "c.cluster.example" in cli("runs").stdout

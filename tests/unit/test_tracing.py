@@ -15,6 +15,7 @@ from orch.analysis.explanation import explain
 from orch.analysis.run_facts import gpu_warnings
 from orch.db.database import Database
 from orch.db.traces import load_trace
+from orch.importers.npkit.dump import event_numbers
 from orch.plans.lowering import stamping
 from orch.plans.lowering.program import Topology
 from orch.records import Telemetry
@@ -89,7 +90,7 @@ def test_a_run_without_a_trace_says_so(tmp_path):
     assert not (tmp_path / "trace.json").exists()
 
 
-def write_dump(folder, *, base=0x1D, skew_ns=0, slow_cycles=0):
+def write_dump(folder, *, base=0x1D, distance=0x1E, skew_ns=0, slow_cycles=0):
     """Three launches in which two ranks signal, wait, put, signal and wait. Rank 1's put can be slow."""
     folder.mkdir()
     for rank in range(2):
@@ -99,7 +100,7 @@ def write_dump(folder, *, base=0x1D, skew_ns=0, slow_cycles=0):
             put_end = 3000 + rank * slow_cycles
             times = {11: [(0, 100), (put_end, put_end + 100)], 12: [(100, 900), (put_end + 100, 4000 + slow_cycles)]}
             spans = sorted([(*span, op) for op, pair in times.items() for span in pair] + [(900, put_end, 2)])
-            words += [word for start, end, op in spans for word in (base + op, start, base + 0x1E + op, end)]
+            words += [word for start, end, op in spans for word in (base + op, start, base + distance + op, end)]
         np.array(words, "<u8").tofile(folder / f"gpu_events_rank_{rank}_buf_0")
         for name, value in (("gpu_clock_rate", 10**6), ("cpu_clock_period_num", 1), ("cpu_clock_period_den", 10**9)):
             (folder / f"{name}_rank_{rank}").write_text(f"\ufeff{value}\r\n")
@@ -113,6 +114,22 @@ def test_skew_in_a_dump_is_never_taken_for_slowness(tmp_path, skew_ns, slow_cycl
     trace, _ = load_trace(Database(), 1, 0)
     assert_causal(trace)
     assert explain(trace).slow_rank == blamed
+
+
+@pytest.mark.parametrize(
+    ("distance", "expected"), [(19, {"put", "wait", "flush"}), (26, {"put", "signal", "wait"}), (23, None)]
+)
+def test_ops_get_the_names_of_their_headers_version(tmp_path, distance, expected):
+    numbers = event_numbers(None) | {"EXECUTOR_OP_BASE_EXIT": 0x1D + distance}
+    (header := tmp_path / "npkit.hpp").write_text("".join(f"#define NPKIT_EVENT_{n} {v}\n" for n, v in numbers.items()))
+    dump = write_dump(tmp_path / "dump", distance=distance)
+    done = cli("import", "npkit", dump, "--header", header, status=0 if expected else 2)
+    if expected:
+        assert {name.decode() for name in load_trace(Database(), 1, 0)[0].spans["name"]} == expected
+    else:
+        assert "like no MSCCL++" in done.stderr
+        header.write_bytes(b"// \xff\n#define NPKIT_EVENT_ALL_REDUCE_RING_ENTRY 0x1\n")
+        assert "RCCL" in cli("import", "npkit", dump, "--header", header, status=2).stderr
 
 
 def test_other_event_numbers_need_their_header(tmp_path):

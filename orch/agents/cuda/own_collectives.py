@@ -19,7 +19,7 @@ from orch.plans.ir import USER_BUFFERS
 from orch.plans.nccl import PAIRS
 from orch.records import NcclChoice, NcclDefault, NcclDefaults
 from orch.runtime.cuda.group import CudaGroup
-from orch.runtime.cuda.nccl import Call, Nccl, new_unique_id
+from orch.runtime.cuda.nccl import Nccl, OwnCall, new_unique_id
 from orch.runtime.cuda.nccl_configured import ConfiguredCommunicator
 from orch.runtime.nccl_lines import choices_in, offer_in
 from orch.runtime.transport import agreed, all_gather
@@ -56,7 +56,7 @@ class OwnCollectives:
         nccl = self._held_to(choice) if choice.algorithm else self._default
         send, recv = (bench.address(rank, buffer) for buffer in USER_BUFFERS)
         reduction, bench.tolerance = ("avg", _AVERAGE_ERROR) if pattern.divisor > 1 else (pattern.reduction, 0)
-        call = Call(plan.collective, plan.root, reduction, pattern.dtype, bench.layout.part_bytes, send, recv)
+        call = OwnCall(plan.collective, plan.root, reduction, pattern.dtype, bench.layout.part_bytes, send, recv)
         bench.use(nccl.collective(call), lambda: None)
         stream.raise_if_failed = nccl.raise_if_failed
         try:
@@ -121,7 +121,9 @@ class OwnCollectives:
         progress.advance("asking NCCL for its own choices")
         stream.begin_capture()
         for name, count in calls:
-            self._default.collective(Call(name, 0, "sum", DATA_TYPES["float16"], 2 * count, buffer, buffer))(stream.ptr)
+            self._default.collective(OwnCall(name, 0, "sum", DATA_TYPES["float16"], 2 * count, buffer, buffer))(
+                stream.ptr
+            )
         stream.end_capture()
         choices = self._from_rank_0(lambda: list(choices_in(self._log.take())))
         if len(choices) != len(calls):

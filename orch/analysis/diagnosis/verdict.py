@@ -21,7 +21,7 @@ _MOST_RUNS_READ = 200  # for one suspect's warnings
 _MOST_WARNINGS, _MOST_NAMED_RUNS = 5, 12
 
 
-class Suspect(Struct, frozen=True, kw_only=True):
+class Culprit(Struct, frozen=True, kw_only=True):
     kind: Literal["node", "link"]
     hosts: list[str]
     reason: str
@@ -32,9 +32,9 @@ class Suspect(Struct, frozen=True, kw_only=True):
     retest: str  # a command
 
 
-class Diagnosis(Struct, frozen=True, kw_only=True):
+class ClusterDiagnosis(Struct, frozen=True, kw_only=True):
     verdict: Literal["healthy", "faulty", "unclear"]
-    suspects: list[Suspect]
+    suspects: list[Culprit]
     runs: int
     hosts: list[str]
     unexplained: list[int]  # runs that failed or were slow
@@ -47,12 +47,12 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
         return f"{named or 'no suspect'} in {counted(self.runs, 'run')} on {counted(len(self.hosts), 'host')}"
 
 
-class Findings(NamedTuple):
-    diagnosis: Diagnosis
+class Examination(NamedTuple):
+    diagnosis: ClusterDiagnosis
     evidence: list[Evidence]
 
 
-def diagnose_runs(database: Database, ids: Sequence[int], tolerance: float | None = None) -> Findings:
+def diagnose_runs(database: Database, ids: Sequence[int], tolerance: float | None = None) -> Examination:
     evidence = list(weigh(readings(database, ids), tolerance))
     blamed = blame(evidence)
     on_host: dict[str, list[Evidence]] = {}
@@ -68,7 +68,7 @@ def diagnose_runs(database: Database, ids: Sequence[int], tolerance: float | Non
     suspects.sort(key=lambda each: (each.kind != "node", -len(each.runs), each.speed or 0, each.hosts))
     untried = sum(each.speed is not None and math.isnan(each.speed) for each in evidence)
     is_clear = not blamed.unexplained and not blamed.divides and 2 * untried < len(evidence)
-    diagnosis = Diagnosis(
+    diagnosis = ClusterDiagnosis(
         verdict="faulty" if suspects else "healthy" if is_clear else "unclear",
         suspects=suspects,
         runs=len(evidence),
@@ -76,7 +76,7 @@ def diagnose_runs(database: Database, ids: Sequence[int], tolerance: float | Non
         unexplained=[each.run_id for each in blamed.unexplained],
         notes=list(_notes(blamed, untried, len(ids) - len(evidence))),
     )
-    return Findings(diagnosis, evidence)
+    return Examination(diagnosis, evidence)
 
 
 def some_runs(ids: Sequence[int]) -> str:
@@ -111,7 +111,7 @@ def _notes(blamed: Blame, untried: int, unusable: int) -> Iterator[str]:
 
 def _suspect(
     database: Database, hosts: Hosts, shown: Sequence[Evidence], tried: Sequence[Evidence], partners: Sequence[str]
-) -> Suspect:
+) -> Culprit:
     failed = [each for each in shown if each.speed is None]
     slow = grouped((each for each in shown if each.speed is not None), lambda each: each.test)
     speeds = {test: statistics.median(each.speed or 0 for each in runs) for test, runs in slow.items()}
@@ -121,7 +121,7 @@ def _suspect(
         where = f"{'alone ' * (test.nodes == 1)}with {test.breadth}"
         reasons.append(f"{speeds[test]:.0%} of normal in {test.plan} {where} ({len(slow[test])} of {among})")
     ids = [each.run_id for each in shown]
-    return Suspect(
+    return Culprit(
         kind="node" if len(hosts) == 1 else "link",
         hosts=list(hosts),
         reason="; ".join(reasons),

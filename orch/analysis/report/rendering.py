@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 import orch
 from orch.analysis.diagnosis.matrix import Square, matrices
-from orch.analysis.diagnosis.verdict import Findings, some_runs
+from orch.analysis.diagnosis.verdict import Examination, some_runs
 from orch.analysis.run_facts import facts_of, gpu_warnings, placement_of, result_table
 from orch.phrases import counted, figure, printable, time_unit
 from orch.sizes import format_size
@@ -45,6 +45,6 @@ def render(template: str, **values: object) -> bytes:
     return templates.get_template(template).render(values, version=orch.__version__, written=written).encode()
 
 
-def render_diagnosis(findings: Findings) -> bytes:
+def render_diagnosis(findings: Examination) -> bytes:
     title = f"orch diagnosis: {findings.diagnosis.verdict}"
     return render("diagnosis.html", title=title, diagnosis=findings.diagnosis, matrices=matrices(findings.evidence))

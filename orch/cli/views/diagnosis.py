@@ -3,7 +3,7 @@
 import shutil
 
 from orch.analysis.diagnosis.matrix import Matrix, Square, matrices
-from orch.analysis.diagnosis.verdict import Findings, some_runs
+from orch.analysis.diagnosis.verdict import Examination, some_runs
 from orch.cli.output import print_json, say
 from orch.phrases import printable
 
@@ -11,7 +11,7 @@ _MARKS = {"normal": ".", "slow": "s", "failed": "X", "passed": "o", "missing": "
 _COLUMNS_PER_FIGURE = 5
 
 
-def print_diagnosis(findings: Findings, as_json: bool) -> None:
+def print_diagnosis(findings: Examination, as_json: bool) -> None:
     diagnosis = findings.diagnosis
     if as_json:
         return print_json(diagnosis)

@@ -18,7 +18,7 @@ Small = Annotated[int, Meta(ge=0, lt=10**6)]
 Figure = float | str | None
 
 
-class _Half(Struct):
+class _Timing(Struct):
     time: Figure = None
     cpu_time: Figure = None
     alg_bw: Figure = None
@@ -32,8 +32,8 @@ class _Result(Struct):
     type: str = ""
     redop: str = ""
     root: str | int = -1
-    out_of_place: _Half | None = None
-    in_place: _Half | None = None
+    out_of_place: _Timing | None = None
+    in_place: _Timing | None = None
 
 
 class _Device(Struct):
@@ -46,7 +46,7 @@ class _Device(Struct):
     device_info: str = ""
 
 
-class _Config(Struct):
+class _Setup(Struct):
     nthreads: Small = 1
     ngpus: Small = 1
     graph: int = 0
@@ -62,7 +62,7 @@ class _Report(Struct):
     env: list[str] = field(default_factory=list)
     start_time: str = ""
     nccl_version: Count | None = None
-    config: _Config = field(default_factory=_Config)
+    config: _Setup = field(default_factory=_Setup)
     results: list[_Result] = field(default_factory=list)
     out_of_bounds: _Verdict | None = None
     average_bus_bandwidth: _Verdict | None = None
@@ -97,7 +97,7 @@ def _normalised(value: Any) -> Any:
     return list(map(_normalised, value)) if isinstance(value, list) else value
 
 
-def _timing(size: int, half: _Half | None) -> Timing | None:
+def _timing(size: int, half: _Timing | None) -> Timing | None:
     """None unless it agrees with its size. A time of the host's need not."""
     if not half:
         return None
@@ -116,7 +116,7 @@ def _row(result: _Result) -> Row:
     )
 
 
-def _halves(result: _Result, row: Row) -> list[tuple[_Half | None, Timing | None]]:
+def _halves(result: _Result, row: Row) -> list[tuple[_Timing | None, Timing | None]]:
     return [(result.out_of_place, row.out_of_place), (result.in_place, row.in_place)]
 
 

@@ -16,11 +16,16 @@ _FIGURE = r"\d{1,18}(?:\.\d{1,18})?(?:e\+\d\d)?"
 _BANDWIDTH = r"\d{1,18}\.\d{1,18}(?:e\+\d\d)?|[1-9]\d{3,17}"
 _CHECK = r"n/a|\d(?:\.\d{1,9})?e[-+]\d\d|0|[1-9]\d{0,17}|-?nan|-?inf"
 _HALF = re.compile(rf"(?<!\s)(\s+)({_FIGURE})\s+({_BANDWIDTH})\s+({_BANDWIDTH})\s+({_CHECK})(\*?)", re.I)
+_TIMESTAMP = re.compile(r"\s+\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\s*")
 
 
 class _Half(NamedTuple):
     timing: Timing
     follows_head: bool
+
+
+def _decimals(figure: str) -> int:
+    return len(figure.lower().partition("e")[0].partition(".")[2])
 
 
 def read_head(text: str) -> re.Match[str] | None:
@@ -71,12 +76,13 @@ class Table:
             # A half begins with two spaces. With fewer, this may be the end of a time that was cut in two.
             is_start = position == found.start() > 0 or end_of_head == found.start() or len(gap) > 1 or gap == "\t"
             is_right = self._test.cpu_time or agree(self._bytes_timed(row), time, self._microseconds, algbw)
-            if not (is_start and is_right):
+            if not (is_start and is_right) or _decimals(busbw) > max(2, _decimals(algbw)):
                 position = found.end(2)
                 continue
             position, rest = found.end(), text[found.end() :]
             is_count = self._test.counts_wrong and check.isdigit() and check != "0"
-            if is_count and (re.search("[a-z]", rest, re.I) or not (rest or line.is_whole)):
+            is_followed = rest.strip() and not (_HALF.match(rest) or _TIMESTAMP.fullmatch(rest))
+            if is_count and (is_followed or not (rest or line.is_whole)):
                 continue  # some of its digits may be foreign, or missing
             if mark:
                 self._test.failure = self._test.failure or "rounding errors exceed its threshold"

@@ -25,7 +25,7 @@ from orch.runtime.cuda.executor import CudaExecutor
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import device_copy, explained_cuda_errors, in_turn, relaxed_capture
 from orch.runtime.cuda.memory import IslandMemory, require_free
-from orch.runtime.cuda.nccl import Call, Enqueue
+from orch.runtime.cuda.nccl import Enqueue, OwnCall
 from orch.runtime.transport import agreed, all_gather
 from orch.settings import Geometry
 
@@ -140,7 +140,7 @@ class PreparedCalls:
                     self._spare_inputs[capacity] = runtime.malloc(capacity)
             before = _copy(source := self._spare_inputs[capacity], send.address, send.nbytes)
         dtype, part_bytes = DATA_TYPES[launch.dtype], Layout.of(plan, launch.size).part_bytes
-        own = Call(plan.collective, plan.root, launch.reduction, dtype, part_bytes, source, result)
+        own = OwnCall(plan.collective, plan.root, launch.reduction, dtype, part_bytes, source, result)
         self._remember(call, in_turn([*before, self._group.nccl().collective(own)]))
 
     def _remember(self, call: object, enqueue: Enqueue) -> None:

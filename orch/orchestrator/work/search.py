@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import msgspec
 
@@ -59,7 +59,8 @@ class Search:
     @cached_property
     def subject(self) -> Subject:
         plans = {label: (plan.source, plan.origin) for label, plan in self.plans.items()}
-        source = msgspec.msgpack.encode(_Stored(plans, self.space, self.budget_s, self.fresh))
+        space = self.space if self.space.channels else cast("Space", self.space[:-1])  # as released digests have it
+        source = msgspec.msgpack.encode(_Stored(plans, space, self.budget_s, self.fresh))
         name = f"tune {self.first.collective}"
         return Subject(hashlib.sha256(source).hexdigest(), name, self.first.collective, self.first.ranks, name, source)
 

@@ -50,7 +50,7 @@ def make_survey(
     widths: Sequence[int],
     quick: bool,
     tolerance: float | None,
-) -> "Survey":
+) -> "SurveyRun":
     plans = []
     if named and not is_built_in(named):
         plans = [plan_for(named, choices._replace(gpus=2 * width)) for width in widths] or [plan_for(named, choices)]
@@ -69,10 +69,10 @@ def make_survey(
         settings = replace(settings, stall_timeout=_STALL_SECONDS)
     sources = {plan.ranks: plan.source for plan in plans}
     request = Request(named, sources, choices.root, choices.inplace, tuple(widths), quick, tolerance)
-    return Survey(request, replace(settings, takes_whole_nodes=True))
+    return SurveyRun(request, replace(settings, takes_whole_nodes=True))
 
 
-class Survey:
+class SurveyRun:
     kind = "survey"
 
     def __init__(self, request: Request, settings: Settings) -> None:

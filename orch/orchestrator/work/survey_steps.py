@@ -9,7 +9,7 @@ from orch.orchestrator.pairings import rounds_of_pairs
 from orch.records import Node
 
 
-class Step(NamedTuple):
+class SurveyStep(NamedTuple):
     hosts: tuple[str, ...]
     width: int  # ranks on each. One node alone has as many as it can
     is_retest: bool = False
@@ -26,17 +26,19 @@ def labels_of(nodes: Sequence[Node]) -> dict[str, Node]:
     return {label(node): node for node in nodes}
 
 
-def first_rounds(room: Mapping[str, int], widths: Sequence[int], quick: bool) -> list[list[Step]]:
+def first_rounds(room: Mapping[str, int], widths: Sequence[int], quick: bool) -> list[list[SurveyStep]]:
     """`room` is how many ranks each node can take."""
-    rounds = [[Step((host,), _alone(room[host], widths)) for host in sorted(room)]]
+    rounds = [[SurveyStep((host,), _alone(room[host], widths)) for host in sorted(room)]]
     for width in widths:
         hosts = sorted(host for host in room if room[host] >= width)
         if quick:  # with each neighbour in a ring, which stays open if the count is odd
             ring = dict.fromkeys(tuple(sorted(pair)) for pair in zip(hosts, hosts[1:] + hosts[:1], strict=True))
-            steps = [Step(pair, width) for pair in ring if pair[0] != pair[1]]
+            steps = [SurveyStep(pair, width) for pair in ring if pair[0] != pair[1]]
             rounds += _side_by_side(steps)[:2]
         else:
-            rounds += ([Step((hosts[a], hosts[b]), width) for a, b in pairs] for pairs in rounds_of_pairs(len(hosts)))
+            rounds += (
+                [SurveyStep((hosts[a], hosts[b]), width) for a, b in pairs] for pairs in rounds_of_pairs(len(hosts))
+            )
     return rounds
 
 
@@ -46,25 +48,25 @@ def _alone(room: int, widths: Sequence[int]) -> int:
 
 def retests(
     doubted: Mapping[tuple[str, ...], Iterable[int]], room: Mapping[str, int], widths: Sequence[int]
-) -> list[list[Step]]:
+) -> list[list[SurveyStep]]:
     """`doubted` has the nodes and pairs that did badly, with the widths at which they did."""
     in_doubt = {host for hosts in doubted for host in hosts}
     partners = {width: cycle([h for h in sorted(room) if h not in in_doubt and room[h] >= width]) for width in widths}
-    steps: dict[Step, None] = {}
+    steps: dict[SurveyStep, None] = {}
     met: set[tuple[str, int]] = set()
     for hosts, bad_widths in sorted(doubted.items()):
-        steps |= {Step((host,), _alone(room[host], widths), True): None for host in hosts}
+        steps |= {SurveyStep((host,), _alone(room[host], widths), True): None for host in hosts}
         for width in sorted(set(bad_widths).intersection(widths) or {min(widths)}):
-            steps |= {Step(hosts, width, True): None} if len(hosts) == 2 else {}
+            steps |= {SurveyStep(hosts, width, True): None} if len(hosts) == 2 else {}
             for host in (host for host in hosts if (host, width) not in met and room[host] >= width):
                 met.add((host, width))
                 if partner := next(partners[width], None):
-                    steps[Step(tuple(sorted((host, partner))), width, True)] = None
+                    steps[SurveyStep(tuple(sorted((host, partner))), width, True)] = None
     return _side_by_side(steps)
 
 
-def _side_by_side(steps: Iterable[Step]) -> list[list[Step]]:
-    rounds: list[tuple[list[Step], set[str]]] = []
+def _side_by_side(steps: Iterable[SurveyStep]) -> list[list[SurveyStep]]:
+    rounds: list[tuple[list[SurveyStep], set[str]]] = []
     for step in steps:
         if not (free := next((each for each in rounds if each[1].isdisjoint(step.hosts)), None)):
             rounds.append(free := ([], set()))

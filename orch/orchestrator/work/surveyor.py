@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from orch.analysis.diagnosis.verdict import Findings, diagnose_runs
+from orch.analysis.diagnosis.verdict import Examination, diagnose_runs
 from orch.db.creation import NewRun
 from orch.db.database import patiently
 from orch.db.history import find_run
@@ -18,8 +18,8 @@ from orch.journal_entry import Entry
 from orch.orchestrator.journal import RunJournal
 from orch.orchestrator.placement import Placement, on_each
 from orch.orchestrator.work.interface import AttemptContext, Work
-from orch.orchestrator.work.survey import Survey, survey_tag
-from orch.orchestrator.work.survey_steps import Step, first_rounds, labels_of, retests
+from orch.orchestrator.work.survey import SurveyRun, survey_tag
+from orch.orchestrator.work.survey_steps import SurveyStep, first_rounds, labels_of, retests
 from orch.phrases import counted
 from orch.records import AgentInfo
 
@@ -43,7 +43,7 @@ class _StepJournal(RunJournal):
 
 
 class Surveyor:
-    def __init__(self, survey: Survey, attempt: AttemptContext) -> None:
+    def __init__(self, survey: SurveyRun, attempt: AttemptContext) -> None:
         self._survey, self._attempt, self._backend = survey, attempt, attempt.placement.backend
         self._journal, self._writer = attempt.journal, attempt.journal.writer
         self._run = patiently(lambda: find_run(self._writer.database, self._writer.run_id))
@@ -81,10 +81,10 @@ class Surveyor:
         ]
         self._writer.describe(notes=notes)
 
-    def _diagnose(self, ids: Sequence[int]) -> Findings:
+    def _diagnose(self, ids: Sequence[int]) -> Examination:
         return patiently(lambda: diagnose_runs(self._writer.database, ids, self._survey.request.tolerance))
 
-    def _take(self, rounds: Sequence[Sequence[Step]]) -> list[int]:
+    def _take(self, rounds: Sequence[Sequence[SurveyStep]]) -> list[int]:
         """Returns the runs of all these steps, whichever attempt made them."""
         names = {step: fingerprint_of(self._run, tuple(step)) for steps in rounds for step in steps}
         if done := stored_parts(self._writer, names.values()):
@@ -100,13 +100,13 @@ class Surveyor:
                     raise
         return list(stored_parts(self._writer, names.values()).values())
 
-    def _work_of(self, step: Step) -> Work:
+    def _work_of(self, step: SurveyStep) -> Work:
         gpus = min(len(self._roll[host].ranks) for host in step.hosts)
         work = self._survey.work_for(len(step.hosts), step.width, gpus, self._backend)
         work.vet()  # here, so that its plan is checked once and not by every thread
         return work
 
-    def _step(self, step: Step, work: Work, fingerprint: str) -> None:
+    def _step(self, step: SurveyStep, work: Work, fingerprint: str) -> None:
         each = work.subject.ranks // len(step.hosts)
         intended = [
             replace(self._roll[host], ranks=tuple(range(at * each, (at + 1) * each)))
@@ -130,7 +130,7 @@ class Surveyor:
         what = f"{' with '.join(step.hosts)}, {counted(each, 'rank')} a node"
         self._journal.add(Entry(f"{what}: {outcome}", logging.WARNING if error else logging.INFO))
 
-    def _placement(self, step: Step, ranks_each: int) -> Placement:
+    def _placement(self, step: SurveyStep, ranks_each: int) -> Placement:
         alive = {node.id for node in self._attempt.cluster.nodes()}
         for host in (host for host in step.hosts if host not in self._nodes or self._nodes[host].id not in alive):
             raise OrchError(f"{host} has left the cluster. Look at its Ray logs, and start it again.")
@@ -144,7 +144,7 @@ class Surveyor:
             raise FaultError(f"The survey lost its Ray cluster: {error!r}.") from error
 
 
-def _doubted(findings: Findings) -> dict[tuple[str, ...], set[int]]:
+def _doubted(findings: Examination) -> dict[tuple[str, ...], set[int]]:
     by_id = {each.run_id: each for each in findings.evidence}
     doubted: dict[tuple[str, ...], set[int]] = defaultdict(set)
     for suspect in findings.diagnosis.suspects:

@@ -26,7 +26,7 @@ class Parcel(NamedTuple):
     length: int
 
 
-class Call(NamedTuple):
+class OwnCall(NamedTuple):
     """One of NCCL's own collectives, on this rank's buffers."""
 
     collective: str
@@ -123,7 +123,7 @@ class Nccl:
 
         return enqueue
 
-    def collective(self, call: Call) -> Enqueue:
+    def collective(self, call: OwnCall) -> Enqueue:
         """With one rank on each agent. Where NCCL has no call, it sends and receives as nccl-tests does."""
         functions = {
             "allreduce": self._communicator.allReduce,
@@ -145,7 +145,7 @@ class Nccl:
 
         return enqueue
 
-    def _parcels(self, call: Call) -> Iterator[Parcel]:
+    def _parcels(self, call: OwnCall) -> Iterator[Parcel]:
         collective, part, size, rank = COLLECTIVES[call.collective], call.part_bytes, self._size, self._rank
         if collective.name == "sendrecv":
             yield Parcel(True, (rank + 1) % size, call.send, part)

@@ -13,7 +13,7 @@ from orch.errors import FaultError, OrchError
 from orch.plans.nccl import PAIRS
 from orch.runtime.cuda.launching import relaxed_capture
 from orch.runtime.cuda.memory import HostWords
-from orch.runtime.cuda.nccl import Call, Enqueue, Nccl, Parcel
+from orch.runtime.cuda.nccl import Enqueue, Nccl, OwnCall, Parcel
 
 _LOOK_SECONDS = 0.1
 _INSIDE, _BEGUN = 0, 1  # the GPU sets both words as an exchange begins, and clears the first as it ends
@@ -33,7 +33,7 @@ class WatchedNccl(Nccl):
     def exchange(self, parcels: Iterable[Parcel]) -> Enqueue:
         return self._watched(super().exchange(parcels))
 
-    def collective(self, call: Call) -> Enqueue:
+    def collective(self, call: OwnCall) -> Enqueue:
         enqueue = super().collective(call)
         return self._watched(enqueue) if call.collective in PAIRS else enqueue  # the others are exchanges
 
