@@ -6,7 +6,7 @@ import pytest
 import orch
 from tests.support import stored
 from tests.support.commands import cli, cli_json
-from tests.support.noise import read_recording, simulate
+from tests.support.noise import HELD_OUT, read_recording, simulate, simulate_sets
 from tests.support.samples import FAMILIES
 
 TIMES = {1024: 3, 1 << 20: 10, 1 << 28: 1500}
@@ -17,6 +17,10 @@ def test_on_real_noise_a_tenth_is_caught_and_false_alarms_are_rare(plan):
     sweep = read_recording()[plan]
     rates = simulate(sweep, 300)
     assert len(sweep) == 20 and rates.false_alarms <= 0.01 and rates.caught >= 0.95
+
+
+def test_on_held_out_noise_200_pairs_raise_no_alarm_and_one_slower_pair_does():
+    assert simulate_sets(list(read_recording(HELD_OUT).values()), 10) == (0, 1)
 
 
 @pytest.mark.usefixtures("either_database")

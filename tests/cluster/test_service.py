@@ -212,6 +212,32 @@ def test_searches_queue_too_and_python_hears_a_served_run():
     assert cli_json("best", "allgather")[0]["candidate"] == orch.runs(limit=1)[0].results[0].candidate
 
 
+CLEAR = """
+import sys
+from orch.orchestrator.cluster import connection, job_client, ray_internals
+from orch.orchestrator.service.config import ServiceFolder
+address, dashboard, job = sys.argv[1:]
+with connection.Cluster(address) as cluster:
+    cluster.connect()
+    jobs = job_client.RayJobs(dashboard, str(ServiceFolder().path), list)
+    for age in ((), (0,)):
+        jobs.clear_old(*age)
+        print(ray_internals.job_log(job).exists())
+"""
+
+
+@on_sqlite
+def test_only_old_jobs_are_cleared_and_their_runs_keep_their_logs(service):
+    run = await_in_turn(service["backlog"])[0]
+    assert final_status(service, run) == "SUCCEEDED"
+    arguments = [sys.executable, "-c", CLEAR, service["address"], service["dashboard"], run.attempts[-1].job]
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": service["token_file"]}
+    assert subprocess.check_output(arguments, env=os.environ | token, text=True).split() == ["True", "False"]
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        job_of(service, run)
+    assert "Attempt 1" in cli("logs", run.id).stdout
+
+
 @on_postgres
 def test_status_reports_restarts():
     named(service_family(), "service.dispatcher")[0].kill()
