@@ -1,10 +1,11 @@
 import csv
 import json
+import random
 import re
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import orch
@@ -16,7 +17,7 @@ from orch.importers.nccl_tests.inference import without_odd_bandwidths
 from tests.support import stored
 from tests.support.commands import cli, cli_json
 from tests.support.logs import SAMPLES, needs_samples
-from tests.support.samples import FIXTURES
+from tests.support.samples import FIXTURES, LARGE
 
 LOG = """\
 # nThread 1 nGpus 2 minBytes 0 maxBytes 2097152 step: 2(factor) warmup iters: 5 iters: 20 validation: 1 graph: 0
@@ -276,7 +277,14 @@ def mangled(text, prefix, chance):
 def printed_figures(path, text):
     path.write_text(text)
     return {
-        (row.size_bytes, inplace, timing.time_us, timing.algbw_gbps, timing.busbw_gbps, timing.check)
+        (
+            row.size_bytes,
+            inplace,
+            timing.time_us,
+            timing.algbw_gbps,
+            timing.busbw_gbps,
+            test.counts_wrong * (timing.check or 0),
+        )
         for test in read_tests(path)[0]
         for row in without_odd_bandwidths(test).rows
         for inplace, timing in enumerate((row.out_of_place, row.in_place))
@@ -285,13 +293,16 @@ def printed_figures(path, text):
 
 
 @needs_samples
-@settings(max_examples=300)
-@given(st.randoms(use_true_random=True), st.sampled_from(PREFIXES), st.integers(1, 2), st.booleans())
-def test_no_figure_of_a_mangled_real_log_differs_from_the_clean_ones(tmp_path, chance, prefix, processes, is_cut):
-    texts = [path.read_text() for path in chance.sample(sorted(SAMPLES.glob("*.log")), processes)]
-    clean = set().union(*(printed_figures(tmp_path / "clean.log", text) for text in texts))
-    streams = [mangled(text, prefix.format(number), chance)[::-1] for number, text in enumerate(texts)]
-    turns = [stream for stream in streams for _ in stream]
-    text = "".join(stream.pop() for stream in chance.sample(turns, len(turns)))
-    with suppress(orch.OrchError):
-        assert printed_figures(tmp_path / "a.log", text[: chance.randrange(len(text)) if is_cut else None]) <= clean
+def test_no_figure_of_a_mangled_real_log_differs_from_the_clean_ones(tmp_path):
+    texts = [path.read_text() for path in sorted(SAMPLES.glob("*.log"))]
+    clean, kept = {text: printed_figures(tmp_path / "a.log", text) for text in texts}, 0
+    for seed in range(trials := 20_000 if LARGE else 400):
+        prefix, chosen = (chance := random.Random(seed)).choice(PREFIXES), chance.sample(texts, chance.randint(1, 2))
+        streams = [mangled(text, prefix.format(number), chance)[::-1] for number, text in enumerate(chosen)]
+        turns = [stream for stream in streams for _ in stream]
+        text = "".join(stream.pop() for stream in chance.sample(turns, len(turns)))
+        with suppress(orch.OrchError):
+            found = printed_figures(tmp_path / "a.log", text[: chance.choice([None, chance.randrange(len(text))])])
+            assert found.difference(*map(clean.get, chosen)) == set(), seed
+            kept += bool(found)
+    assert kept > trials / 2

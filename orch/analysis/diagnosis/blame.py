@@ -131,7 +131,8 @@ def _bad_by_themselves(evidence: Sequence[Evidence]) -> Iterator[tuple[Hosts, li
         shown, widths = [each for each in own if each.is_bad], bad_widths[hosts]
         failures = sum(each.speed is None for each in shown)
         is_persistent = len(widths) >= 2 and len(widths) == len({each.test.width for each in own})
-        if failures >= 2 or is_persistent or (any(widths) and len(shown) > failures):
+        is_steady = own[0].test.backend != "cpu" or len(shown) > 1  # a shared processor can spoil any one run
+        if failures >= 2 or is_persistent or (any(widths) and len(shown) > failures and is_steady):
             yield hosts, shown
 
 

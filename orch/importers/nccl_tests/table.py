@@ -97,6 +97,9 @@ class Table:
         if not self._open:
             return
         (number, row, halves), self._open = self._open, None
+        if len(halves) > len(self._forms) == 1:  # the header was cut, so no half's form is known
+            self._forms = []
+            self._test.rows.clear()
         if len(halves) != len(self._forms) or not halves:
             self._test.unread_lines.append(number)
             # Only the first half can be told by its place.

@@ -1,7 +1,7 @@
 """Which nodes a survey tests together, and in what order. The steps of a round share no node."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
@@ -47,7 +47,10 @@ def _alone(room: int, widths: Sequence[int]) -> int:
 
 
 def retests(
-    doubted: Mapping[tuple[str, ...], Iterable[int]], room: Mapping[str, int], widths: Sequence[int]
+    doubted: Mapping[tuple[str, ...], Iterable[int]],
+    room: Mapping[str, int],
+    widths: Sequence[int],
+    taken: Container[SurveyStep] = (),
 ) -> list[list[SurveyStep]]:
     """`doubted` has the nodes and pairs that did badly, with the widths at which they did."""
     in_doubt = {host for hosts in doubted for host in hosts}
@@ -62,7 +65,7 @@ def retests(
                 met.add((host, width))
                 if partner := next(partners[width], None):
                     steps[SurveyStep(tuple(sorted((host, partner))), width, True)] = None
-    return _side_by_side(steps)
+    return _side_by_side(step for step in steps if step not in taken)
 
 
 def _side_by_side(steps: Iterable[SurveyStep]) -> list[list[SurveyStep]]:

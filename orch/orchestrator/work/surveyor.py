@@ -23,6 +23,7 @@ from orch.orchestrator.work.survey_steps import SurveyStep, first_rounds, labels
 from orch.phrases import counted
 from orch.records import AgentInfo
 
+_RETEST_PASSES = 2  # the first one moves what counts as normal, which can put others in doubt
 _MOST_RANKS = 128  # on a node of the CPU back end
 
 
@@ -69,10 +70,13 @@ class Surveyor:
             f"Surveying {counted(len(self._roll), 'node')} in {counted(len(rounds), 'round')}. "
             f"Its runs have the tag {survey_tag(self._run.id)}."
         )
-        ids = self._take(rounds)
-        if again := retests(_doubted(self._diagnose(ids)), self._room, self._widths):
+        ids, taken = self._take(rounds), set[SurveyStep]()
+        for _ in range(_RETEST_PASSES):
+            if not (again := retests(_doubted(self._diagnose(ids)), self._room, self._widths, taken)):
+                break
             self._journal.warn(f"Testing the doubtful nodes and pairs again, in {counted(len(again), 'round')}.")
             ids += self._take(again)
+            taken.update(*again)
         diagnosis = self._diagnose(ids).diagnosis
         notes = [
             f"{diagnosis.verdict}: {diagnosis.headline}",
@@ -114,7 +118,9 @@ class Surveyor:
         ]
         writer, error = PartWriter(self._writer, intended), None
         tags = [*self._run.tags, survey_tag(self._run.id), *["retest"] * step.is_retest]
-        new = NewRun(work.subject, replace(work.settings, on=step.hosts), tags, work.vet(), work.kind, self._run.user)
+        shares = self._backend == "cuda" and each > self._room[step.hosts[0]]
+        settings = replace(work.settings, on=step.hosts, backend=self._backend, share=shares)  # for `rerun`
+        new = NewRun(work.subject, settings, tags, work.vet(), work.kind, self._run.user)
         try:
             journal = _StepJournal(self._journal, writer, self._stopping)
             work.carry_out(AttemptContext(journal, self._placement(step, each), self._attempt.cluster))
