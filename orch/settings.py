@@ -24,7 +24,7 @@ class Option(NamedTuple):
     flag: str | None = None  # if it is not the field's name
     within: tuple[float, float] | None = None
     choices: tuple[str, ...] = ()
-    in_tune: bool = False  # whether `orch tune` has it too
+    in_tune: bool = False  # whether `orch tune` and `orch survey` have it too
     compared: bool = True  # False if it changes neither what is timed nor how, or shows in the results anyway
 
 

@@ -56,7 +56,3 @@ def _settings_from(names: list[str]) -> OptionGroup:
 
 SubmitSettings = Annotated[Settings, _settings_from(list(OPTIONS))]
 TuneSettings = Annotated[Settings, _settings_from([name for name, option in OPTIONS.items() if option.in_tune])]
-SurveySettings = Annotated[
-    Settings,
-    _settings_from([name for name, option in OPTIONS.items() if option.in_tune and name not in ("share", "exclusive")]),
-]

@@ -109,7 +109,8 @@ def on_each(nodes: Sequence[Node], ranks: int, backend: str) -> Placement:
 
 
 def _whole_nodes(nodes: Sequence[Node], settings: Settings, has_gpus: bool) -> Placement:
-    on_cpu = settings.backend == "cpu" or (settings.backend == "auto" and not has_gpus and not settings.needs_own_gpus)
+    needs_gpus = settings.needs_own_gpus or settings.exclusive
+    on_cpu = settings.backend == "cpu" or (settings.backend == "auto" and not has_gpus and not needs_gpus)
     usable = sorted((node for node in nodes if (node.cpus if on_cpu else node.gpus)), key=lambda n: (n.host, n.id))
     count = settings.nodes or max(2, len(usable))
     chosen = _first(usable, count, count, "a CPU" if on_cpu else "a GPU")

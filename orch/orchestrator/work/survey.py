@@ -101,8 +101,10 @@ class SurveyRun:
         if len(room) < 2:
             raise PlacementError("A survey needs two nodes or more, and has one. Give the --address of a cluster.")
         widest = max(self.request.widths, default=1)
-        if placement.backend == "cuda" and sum(each >= widest for each in room) < 2:
-            raise PlacementError(f"No two nodes have {counted(widest, 'GPU')} each. Give a smaller --width or plan.")
+        if placement.backend == "cuda" and not self.settings.share and sum(each >= widest for each in room) < 2:
+            raise PlacementError(
+                f"No two nodes have {counted(widest, 'GPU')} each. Give a smaller --width, or --share."
+            )
 
     def _pair(self, width: int) -> Work:
         """As far as that is known before the survey is placed."""
@@ -115,6 +117,7 @@ class SurveyRun:
         if (key := (nodes, ranks, has_own_gpus, backend)) in self._works:
             return self._works[key]
         settings = replace(self.settings, takes_whole_nodes=False, needs_own_gpus=False, nodes=nodes, on=(), exclude=())
+        settings = replace(settings, backend=backend, share=not has_own_gpus, exclusive=False)
         if request.sources:
             source = request.sources.get(ranks) or request.sources[max(request.sources)]
             work: Work = PlanRun(parse_plan(source, request.named or ""), settings)

@@ -24,7 +24,7 @@ from orch.phrases import counted
 from orch.records import AgentInfo
 
 _RETEST_PASSES = 2  # the first one moves what counts as normal, which can put others in doubt
-_MOST_RANKS = 128  # on a node of the CPU back end
+_MOST_RANKS = 128  # on a node, where they need no GPU each
 
 
 class _StepJournal(RunJournal):
@@ -60,7 +60,8 @@ class Surveyor:
         }
         self._nodes |= {host: node for node in seats for host, known in self._roll.items() if known.node == node.id}
         gpus = {host: len(agent.ranks) for host, agent in self._roll.items()}
-        self._room = gpus if self._backend == "cuda" else dict.fromkeys(gpus, _MOST_RANKS)
+        has_own_gpus = self._backend == "cuda" and not survey.settings.share
+        self._room = gpus if has_own_gpus else dict.fromkeys(gpus, _MOST_RANKS)
         self._widths = survey.request.widths or sorted({1, *gpus.values()})
 
     def run(self) -> None:
@@ -118,8 +119,7 @@ class Surveyor:
         ]
         writer, error = PartWriter(self._writer, intended), None
         tags = [*self._run.tags, survey_tag(self._run.id), *["retest"] * step.is_retest]
-        shares = self._backend == "cuda" and each > self._room[step.hosts[0]]
-        settings = replace(work.settings, on=step.hosts, backend=self._backend, share=shares)  # for `rerun`
+        settings = replace(work.settings, on=step.hosts)  # for `rerun`
         new = NewRun(work.subject, settings, tags, work.vet(), work.kind, self._run.user)
         try:
             journal = _StepJournal(self._journal, writer, self._stopping)

@@ -10,6 +10,7 @@ def test_each_node_and_pair_is_a_stored_run_and_two_nodes_are_too_few_to_judge()
     pair, *alone, survey = orch.runs(tag="night", user="operator", state="succeeded")
     assert sorted(run.hosts for run in alone) == [["node0"], ["node1"]] and survey.kind == "survey"
     assert (pair.hosts, pair.ranks, pair.results[0].wrong) == (["node0", "node1"], 4, 0)
+    assert cli_json("rerun", pair.id)[0]["nodes"] == 2
     assert "orch diagnose --tag survey-1" in cli("show", survey.id).stdout
 
 
