@@ -44,10 +44,11 @@ def _spawn(command: list[str], stdout: int | None = None) -> subprocess.Popen[by
     )
 
 
-def _free_port(wanted: int | None, usual: int = 0) -> int:
+def _hold_port(held: ExitStack, wanted: int | None, usual: int = 0) -> int:
+    """While it is held, the system cannot give it out again."""
     for port in (usual, 0) if wanted is None else (wanted,):
-        with suppress(OSError), socket.create_server((LOOPBACK, port)) as listener:
-            return int(listener.getsockname()[1])
+        with suppress(OSError):
+            return int(held.enter_context(socket.create_server((LOOPBACK, port))).getsockname()[1])
     raise UsageError(f"Port {wanted} is taken, or not yours to use. Choose another, or 0 for any free one.")
 
 
@@ -94,13 +95,15 @@ class Keeper:
         private = cleanup.enter_context(private_ray(self._folder.read_token()))
         cleanup.enter_context(private.starting())  # for the dispatcher too, and all that is born meanwhile
         self._ray_folder = str(private.folder)
-        port, dashboard = _free_port(0), _free_port(self._config.dashboard_port, _USUAL_DASHBOARD_PORT)
+        with ExitStack() as held:
+            dashboard = _hold_port(held, self._config.dashboard_port, _USUAL_DASHBOARD_PORT)
+            metrics, port, client = (_hold_port(held, wanted) for wanted in (self._config.metrics_port, 0, 0))
         options = {
             "node-ip-address": LOOPBACK,
             "port": port,
             "dashboard-host": LOOPBACK,
             "dashboard-port": dashboard,
-            "metrics-export-port": _free_port(self._config.metrics_port),
+            "metrics-export-port": metrics,
             "num-gpus": nvml.visible_gpu_count(),
             "object-store-memory": OBJECT_STORE_BYTES,
             "temp-dir": private.folder,
@@ -108,7 +111,7 @@ class Keeper:
             "include-log-monitor": "false",  # it only streams logs to drivers, and orch's take none
             # Fixed ports would collide with another Ray on this machine.
             **dict.fromkeys(("dashboard-agent-listen-port", "min-worker-port", "max-worker-port"), 0),
-            "ray-client-server-port": _free_port(0),
+            "ray-client-server-port": client,
         }
         flags = [f"--{name}={value}" for name, value in options.items()]
         start = [*RAY_COMMAND, "start", "--head", "--block", *flags]
