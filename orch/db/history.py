@@ -5,7 +5,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import sqlalchemy as sa
@@ -21,12 +21,13 @@ from orch.errors import DamagedError, UsageError
 from orch.home import current_user
 from orch.records import Attempt, Result, Run
 
+T = TypeVar("T")
 RunLike = Run | int | str
 OnDamage = Callable[[int, DamagedError], object]
-RUNS_PER_PAGE = 500
+_RUNS_PER_PAGE = 500
 
 
-def warn_of_damage(_run_id: int, error: DamagedError) -> None:
+def _warn(_run_id: int, error: DamagedError) -> None:
     logging.getLogger(__name__).warning("warning: %s", error)
 
 
@@ -120,10 +121,15 @@ def select_runs(database: Database, filters: Filters, limit: int | None) -> Iter
     return read_runs(database, select_ids(database, filters, limit))
 
 
-def read_runs(database: Database, ids: list[int], on_damage: OnDamage = warn_of_damage) -> Iterator[Run]:
-    """`ids` are newest first. Reads a page at a time, so that a slow consumer holds no transaction."""
-    for start in range(0, len(ids), RUNS_PER_PAGE):
-        yield from salvage(partial(_read_page, database), ids[start : start + RUNS_PER_PAGE], on_damage)
+def read_runs(database: Database, ids: list[int], on_damage: OnDamage = _warn) -> Iterator[Run]:
+    """`ids` are newest first."""
+    return in_pages(partial(_read_page, database), ids, on_damage)
+
+
+def in_pages(read: Callable[[Sequence[int]], list[T]], ids: Sequence[int], on_damage: OnDamage = _warn) -> Iterator[T]:
+    """Reads a page of runs at a time, so that a slow consumer holds no transaction."""
+    for start in range(0, len(ids), _RUNS_PER_PAGE):
+        yield from salvage(read, ids[start : start + _RUNS_PER_PAGE], on_damage)
 
 
 def _read_page(database: Database, ids: Sequence[int]) -> list[Run]:

@@ -17,7 +17,7 @@ from orch.records import AgentInfo, Run
 
 
 def fingerprint_of(parent: Run, step: object) -> str:
-    """With the time, since a pruned run's id can come again."""
+    """The same in every attempt at the parent."""
     return hashlib.sha256(repr((parent.id, parent.created_at.timestamp(), step)).encode()).hexdigest()
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from orch.db.database import Database, reading_runs, salvage
-from orch.db.history import RUNS_PER_PAGE, warn_of_damage
+from orch.db.database import Database, reading_runs
+from orch.db.history import in_pages
 from orch.db.tables import agents, plans, results, runs
 from orch.kinds import KINDS
 from orch.settings import Settings
@@ -36,8 +36,7 @@ class Reading(NamedTuple):
 
 def readings(database: Database, ids: Sequence[int]) -> Iterator[Reading]:
     """Of those runs that were placed, and have succeeded or failed."""
-    for start in range(0, len(ids), RUNS_PER_PAGE):
-        yield from salvage(partial(_read_page, database), ids[start : start + RUNS_PER_PAGE], warn_of_damage)
+    return in_pages(partial(_read_page, database), ids)
 
 
 def _read_page(database: Database, ids: Sequence[int]) -> list[Reading]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from orch.db.readings import Cell, Reading
 from orch.phrases import counted
+from orch.plans.layout import ceil_div
 from orch.settings import OPTIONS
 
 Hosts = tuple[str, ...]
@@ -31,7 +32,7 @@ class Test(NamedTuple):
 
     @property
     def width(self) -> int:
-        return -(-self.ranks // self.nodes)
+        return ceil_div(self.ranks, self.nodes)
 
     @property
     def breadth(self) -> str:

@@ -57,9 +57,9 @@ def fitting(
 def without_odd_bandwidths(test: PrintedTest) -> PrintedTest:
     """Busbw is one multiple of algbw throughout. A half that disagrees with most of the others is dropped."""
     bounds = [_bounds_of(timing) for timing in _timings(test)]
-    ratios = [(low + high) / 2 for low, high in sorted(bounds, key=lambda each: each[1] - each[0])[:_RATIOS_TRIED]]
     if not bounds or max(low for low, _ in bounds) <= min(high for _, high in bounds):
         return test
+    ratios = [(low + high) / 2 for low, high in sorted(bounds, key=lambda each: each[1] - each[0])[:_RATIOS_TRIED]]
     usual = max(ratios, key=lambda ratio: sum(low <= ratio <= high for low, high in bounds))
 
     def kept(timing: Timing | None) -> Timing | None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from orch.plans.ir import Barrier, Block, Buffer, Counter, Operand, Post, Take, Transfer, simple_ops
-from orch.plans.layout import share_span
+from orch.plans.layout import ceil_div, round_up, share_span
 from orch.plans.lowering.program import Exchange, Program
 from orch.plans.scheduling import Blocked, Scheduler, Task
 
@@ -67,7 +67,7 @@ class _Chains:
         """Each counter, with the posts that the op needs of it."""
         if isinstance(op, Barrier):
             self._taken[op.counter] += 1
-            return [(op.counter, -(-self._taken[op.counter] // op.blocks) * op.blocks)]
+            return [(op.counter, round_up(self._taken[op.counter], op.blocks))]
         self._taken.update(op.counters)
         return [(counter, self._taken[counter] - self._plan.initial_count(counter)) for counter in op.counters]
 
@@ -81,6 +81,8 @@ def _packet_spans(op: Transfer, read: bool) -> Iterator[tuple[Operand, int, int]
     for move in op.moves if op.waits_for_packets or not read else ():
         first, last = share_span(move.chunks * _CHUNK_BYTES, op.share)
         for operand in move.sources if read else move.destinations:
-            for j in range(first // _CHUNK_BYTES, -(-last // _CHUNK_BYTES)) if operand.buffer is Buffer.PACKETS else ():
+            for j in (
+                range(first // _CHUNK_BYTES, ceil_div(last, _CHUNK_BYTES)) if operand.buffer is Buffer.PACKETS else ()
+            ):
                 start = j * _CHUNK_BYTES
                 yield operand._replace(chunk=operand.chunk + j), max(first - start, 0), min(last - start, _CHUNK_BYTES)
