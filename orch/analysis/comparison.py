@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, structs
 
 from orch.analysis import noise
 from orch.analysis.differences import Difference, differences
+from orch.analysis.matching import Rule, match
 from orch.analysis.run_facts import gpu_warnings
 from orch.db.database import Database
 from orch.db.history import RunLike, find_run, samples_of
@@ -21,11 +21,11 @@ from orch.sizes import format_size
 _MANY_PAIRS = 5
 _LARGEST_LOG = 700  # whose exponential a float still holds
 # Results pair by all of these if they can, and otherwise by fewer.
-_PAIRINGS: tuple[Callable[[Result], Hashable], ...] = (
-    lambda result: (result.size_bytes, result.dtype, result.inplace, result.candidate),
-    lambda result: (result.size_bytes, result.dtype, result.inplace),
-    lambda result: (result.size_bytes, result.inplace),
-    lambda result: result.size_bytes,
+_PAIRINGS: tuple[Rule["Timed"], ...] = (
+    Rule(lambda each: (each.result.size_bytes, each.result.dtype, each.result.inplace, each.result.candidate)),
+    Rule(lambda each: (each.result.size_bytes, each.result.dtype, each.result.inplace)),
+    Rule(lambda each: (each.result.size_bytes, each.result.inplace)),
+    Rule(lambda each: each.result.size_bytes),
 )
 
 
@@ -81,22 +81,27 @@ def parse_tolerance(tolerance: str | float) -> float:
 def compare(base: RunLike, run: RunLike, *, tolerance: str | float = "5%", db: Location = None) -> Comparison:
     """Compares the times of the sizes that both runs have."""
     allowed, database = parse_tolerance(tolerance), Database(db)
-    return compare_runs(database, find_run(database, base), find_run(database, run), allowed)
+    before, after = find_run(database, base), find_run(database, run)
+    require_finished([before, after])
+    if comparison := compare_runs(database, before, after, allowed):
+        return comparison
+    problem = f"Runs {before.id} and {after.id} have no timed size in common."
+    for each, kind in ((after, OrchError), (before, UsageError)):
+        if each.state != "succeeded":
+            role = f"The base, run {each.id}," if each is before else f"Run {each.id}"
+            raise kind(f"{problem} {role} {each.state}: 'orch show {each.id}' says why.")
+    raise UsageError(f"{problem} Submit both with the same sizes.")
 
 
-def compare_runs(database: Database, before: Run, after: Run, allowed: float, among: int = 1) -> Comparison:
-    """As one of `among` comparisons, whose intervals hold together."""
-    for each in (before, after):
-        if each.state in UNFINISHED:
-            raise UsageError(f"Run {each.id} is still {each.state}. 'orch wait {each.id}' waits for it.")
-    timed_before, timed_after = _timed(database, before), _timed(database, after)
-    if not (pairs := _pair(timed_before, timed_after)):
-        problem = f"Runs {before.id} and {after.id} have no timed size in common."
-        for each, kind in ((after, OrchError), (before, UsageError)):
-            if each.state != "succeeded":
-                role = f"The base, run {each.id}," if each is before else f"Run {each.id}"
-                raise kind(f"{problem} {role} {each.state}: 'orch show {each.id}' says why.")
-        raise UsageError(f"{problem} Submit both with the same sizes.")
+def require_finished(runs: Sequence[Run]) -> None:
+    for run in (run for run in runs if run.state in UNFINISHED):
+        raise UsageError(f"Run {run.id} is still {run.state}. 'orch wait {run.id}' waits for it.")
+
+
+def compare_runs(database: Database, before: Run, after: Run, allowed: float, among: int = 1) -> Comparison | None:
+    """As one of `among` comparisons, whose intervals hold together. None if they have no timed size in common."""
+    if not (pairs := match(_timed(database, before), _timed(database, after), _PAIRINGS)):
+        return None
     overall, sizes = judge(pairs, allowed, among)
     differing = differences(before, after)
     return Comparison(
@@ -119,19 +124,6 @@ def _timed(database: Database, run: Run) -> list[Timed]:
         for result, by_agent in zip(run.results, samples_of(database, run), strict=True)
         if (result.time_us or 0) > 0
     ]
-
-
-def _pair(base: Sequence[Timed], run: Sequence[Timed]) -> list[tuple[Timed, Timed]]:
-    partner_of: dict[int, int] = {}
-    for key in _PAIRINGS:
-        taken, free = set(partner_of.values()), defaultdict(list)
-        for position in reversed(range(len(base))):
-            if position not in taken:
-                free[key(base[position].result)].append(position)
-        for position, each in enumerate(run):
-            if position not in partner_of and (candidates := free[key(each.result)]):
-                partner_of[position] = candidates.pop()
-    return [(base[partner], run[position]) for position, partner in sorted(partner_of.items())]
 
 
 def _change(ratio: noise.Estimate, among: int, tolerance: float) -> Change:

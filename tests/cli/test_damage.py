@@ -66,6 +66,13 @@ def test_one_damaged_value_gives_one_error_and_the_other_runs_stay_readable(dama
     assert len(cli_json("runs")) == 2
 
 
+def test_a_gate_does_not_pass_on_a_pair_that_it_cannot_read():
+    for tag in ("monday", "tuesday"):
+        stored.store({1024: 5}, tags=[tag])
+    execute("UPDATE results SET samples_us = '[[1], []]' WHERE run_id = 2")
+    assert "Run 2 is damaged" in one_error(cli("compare", "--tags", "monday", "tuesday", status=1))
+
+
 @both
 def test_damaged_samples_plans_traces_and_logs_fail_only_the_command_that_needs_them():
     writer = stored.start(trace=True)
