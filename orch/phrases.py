@@ -1,6 +1,6 @@
 """Phrases that several parts of orch print."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 IMPORTED_NPKIT = "npkit"  # the back end of a run that came from an NPKit dump
 IMPORTED_NCCL_TESTS = "nccl-tests"
@@ -13,6 +13,10 @@ def method_of(backend: str, apart: bool) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(items: Sequence[object], most: int) -> str:
+    return ", ".join(map(str, items[:most])) + f" and {len(items) - most} more" * (len(items) > most)
 
 
 def figure(value: float | None) -> str | None:

@@ -197,6 +197,12 @@ def test_an_odd_log_gives_the_right_figures(tmp_path, text, expected):
     assert (run.state, run.ranks, figures(run)) == ("succeeded", 4, expected)
 
 
+@pytest.mark.parametrize("text", [MENDED["in place only"][0], LOG.replace("time  algbw  busbw #wrong", "", 1)])
+def test_a_header_that_does_not_name_its_times_is_blamed(tmp_path, text):
+    (path := tmp_path / "a.log").write_text(text.replace("#  in-place\n", ""))
+    assert "out-of-place or in-place" in cli("import", "nccl-tests", path, status=2).stderr and not orch.runs()
+
+
 def test_marked_rows_a_death_and_no_readable_row_fail_and_mixed_rows_are_refused(tmp_path):
     marked = LOG.replace("#wrong", "error").replace("60.00      0", "60.00 3e+00*").replace("0 OK", "1 FAILED")
     died = (

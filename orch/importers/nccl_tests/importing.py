@@ -21,7 +21,7 @@ from orch.importers.nccl_tests.inference import SHAPES, without_odd_bandwidths
 from orch.importers.nccl_tests.json_report import read_json
 from orch.importers.nccl_tests.log import read_log
 from orch.importers.nccl_tests.printed import ELEMENTS, WHEREABOUTS, PrintedTest
-from orch.phrases import IMPORTED_NCCL_TESTS, counted, printable
+from orch.phrases import IMPORTED_NCCL_TESTS, counted, first_few, printable
 from orch.records import AgentInfo, Gpu, Result
 from orch.settings import Settings
 from orch.sizes import MAX_SIZE
@@ -69,10 +69,15 @@ def store_test(
     date: datetime | None = None,
     earlier: EarlierImports | None = None,
 ) -> Stored:
+    if test.has_unnamed_times and test.finished and not test.failure:
+        raise UsageError(
+            f"{origin}: the test at line {test.line} does not say whether its times are out-of-place or in-place, so "
+            "it was not stored. Import the log with its table's whole header, and the line above that."
+        )
     test = without_odd_bandwidths(test)
     collective, ranks, devices, notes = identify(test, origin, given)
     if test.unread_lines:
-        lines = ", ".join(map(str, test.unread_lines[:10]))
+        lines = first_few(test.unread_lines, 10)
         notes.append(f"Rows that are incomplete, or do not agree with themselves, are at these lines: {lines}.")
     name = f"nccl-tests {collective}"
     subject = Subject(hashlib.sha256(f"{name} {ranks}".encode()).hexdigest(), name, collective, ranks, origin)

@@ -66,9 +66,10 @@ class PrintedTest(Struct, kw_only=True):
     traced_to: str = ""  # the source file that its failure names
     stamped: str = ""  # the first date on its lines
     unread_lines: list[int] = field(default_factory=list)
+    has_unnamed_times: bool = False  # its header is cut, or has one half and no caption
 
 
-WHEREABOUTS = ("line", "hint", "traced_to", "stamped", "unread_lines")
+WHEREABOUTS = ("line", "hint", "traced_to", "stamped", "unread_lines", "has_unnamed_times")
 
 
 def agree(size: int, time: str, unit_us: int, algbw: str) -> bool:

@@ -100,6 +100,7 @@ class Table:
         if len(halves) > len(self._forms) == 1:  # the header was cut, so no half's form is known
             self._forms = []
             self._test.rows.clear()
+        self._test.has_unnamed_times = not self._forms
         if len(halves) != len(self._forms) or not halves:
             self._test.unread_lines.append(number)
             # Only the first half can be told by its place.
