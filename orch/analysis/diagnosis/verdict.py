@@ -14,7 +14,7 @@ from orch.analysis.run_facts import gpu_warnings
 from orch.db.database import Database
 from orch.db.history import read_runs
 from orch.db.readings import readings
-from orch.phrases import counted
+from orch.phrases import counted, first_few
 from orch.plans.collectives import COLLECTIVES
 
 _MOST_RUNS_READ = 200  # for one suspect's warnings
@@ -80,8 +80,7 @@ def diagnose_runs(database: Database, ids: Sequence[int], tolerance: float | Non
 
 
 def some_runs(ids: Sequence[int]) -> str:
-    more = f" and {len(ids) - _MOST_NAMED_RUNS} more" if len(ids) > _MOST_NAMED_RUNS else ""
-    return ", ".join(map(str, ids[:_MOST_NAMED_RUNS])) + more
+    return first_few(ids, _MOST_NAMED_RUNS)
 
 
 def _notes(blamed: Blame, untried: int, unusable: int) -> Iterator[str]:

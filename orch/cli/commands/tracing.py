@@ -9,7 +9,7 @@ from orch.cli.common import Json, RunReference, options
 from orch.cli.output import notice, print_json, print_table, say
 from orch.errors import UsageError
 from orch.files import write_file
-from orch.phrases import counted, figure, printable
+from orch.phrases import counted, figure, first_few, printable
 from orch.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -108,8 +108,7 @@ def _print_explanation(run: "Run", explained: "Explanation") -> None:
     legs = explained.critical_path
     longest = sorted(legs, key=lambda leg: -leg.time_us)
     for leg in sorted(longest[:_LEGS_SHOWN], key=legs.index):
-        more = f", and {len(leg.ops) - _OPS_SHOWN} more" if len(leg.ops) > _OPS_SHOWN else ""
-        say(f"  {figure(leg.time_us):>9} us  rank {leg.rank}, {leg.track}: {', '.join(leg.ops[:_OPS_SHOWN])}{more}")
+        say(f"  {figure(leg.time_us):>9} us  rank {leg.rank}, {leg.track}: {first_few(leg.ops, _OPS_SHOWN)}")
     if rest_of_path := longest[_LEGS_SHOWN:]:
         say(f"  {figure(sum(leg.time_us for leg in rest_of_path)):>9} us  in {len(rest_of_path)} shorter stretches")
     say()

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 
 from orch.errors import StallError
+from orch.phrases import first_few
 from orch.progress import Pulse
 
 _ASK_SECONDS = 1
@@ -47,8 +48,7 @@ def stall_error(
     """The silent agents come first, and then those at the rarest step, for whom the others may be waiting."""
 
     def some(agents: Collection[int]) -> str:
-        more = f" and {len(agents) - _MOST_NAMED} more" if len(agents) > _MOST_NAMED else ""
-        return ", ".join(names[agent] for agent in sorted(agents)[:_MOST_NAMED]) + more
+        return first_few([names[agent] for agent in sorted(agents)], _MOST_NAMED)
 
     at_step = defaultdict(list)
     for agent, pulse in pulses.items():
