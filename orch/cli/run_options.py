@@ -1,4 +1,4 @@
-"""The options of `submit`, `tune` and `rerun`. Those that a run stores are made from `orch.settings`."""
+"""The options of `submit`, `tune`, `survey` and `rerun`. Those that a run stores are made from `orch.settings`."""
 
 import inspect
 from typing import Annotated, Any
@@ -29,8 +29,8 @@ def _sizes(
     return listed + size_sweep(parse_size(first) if first else min(1024, end), end, 2 if step is None else step)
 
 
-def _parameter(name: str) -> inspect.Parameter:
-    kind, default = option_type(name), getattr(Settings(), name)
+def _parameter(name: str, defaults: Settings) -> inspect.Parameter:
+    kind, default = option_type(name), getattr(defaults, name)
     if kind == Names:
         kind, default = list[str] | None, None
     elif name == "split":  # none is not the same as 1
@@ -42,17 +42,20 @@ def _parameter(name: str) -> inspect.Parameter:
     )
 
 
-def _settings_from(names: list[str]) -> OptionGroup:
+def _settings_from(names: list[str], defaults: Settings) -> OptionGroup:
     sizes = OptionGroup.of(_sizes).parameters
 
     def build(**given: Any) -> Settings:
         # A flag that is given turns its setting from the default.
-        given |= {name: given[name] != getattr(Settings(), name) for name in names if option_type(name) is bool}
+        given |= {name: given[name] != getattr(defaults, name) for name in names if option_type(name) is bool}
         asked = _sizes(*(given.pop(each.name) for each in sizes))
         return make_settings(asked, **given)
 
-    return OptionGroup([*sizes, *map(_parameter, names)], build)
+    return OptionGroup([*sizes, *(_parameter(name, defaults) for name in names)], build)
 
 
-SubmitSettings = Annotated[Settings, _settings_from(list(OPTIONS))]
-TuneSettings = Annotated[Settings, _settings_from([name for name, option in OPTIONS.items() if option.in_tune])]
+_SHARED = [name for name, option in OPTIONS.items() if option.in_tune]
+SubmitSettings = Annotated[Settings, _settings_from(list(OPTIONS), Settings())]
+TuneSettings = Annotated[Settings, _settings_from(_SHARED, Settings())]
+# A node that hangs does so in every round.
+SurveySettings = Annotated[Settings, _settings_from(_SHARED, Settings(stall_timeout=60))]

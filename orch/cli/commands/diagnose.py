@@ -10,7 +10,7 @@ from orch.cli.common import Json, cancel_on_termination, options
 from orch.cli.filter_options import Filtered
 from orch.cli.output import notice
 from orch.cli.plan_options import SurveyChoices
-from orch.cli.run_options import Detach, Tags, TuneSettings
+from orch.cli.run_options import Detach, SurveySettings, Tags
 from orch.errors import UsageError
 from orch.files import write_file
 from orch.settings import check_tags
@@ -37,7 +37,7 @@ def diagnose(chosen: Filtered, tolerance: Tolerance = None, output: Page = None,
 
 def survey(
     choices: SurveyChoices,
-    settings: TuneSettings,
+    settings: SurveySettings,
     plan: Annotated[
         str | None, typer.Argument(metavar="[PLAN]", help="As for submit. Default: nccl:alltoall, or alltoall on CPUs.")
     ] = None,

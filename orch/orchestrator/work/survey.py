@@ -26,7 +26,6 @@ from orch.sizes import parse_size
 
 _COLLECTIVE = "alltoall"  # every GPU of a node then uses its own network card
 _GPU_SIZES = tuple(map(parse_size, ("1M", "4M", "16M", "64M", "256M", "1G")))
-_STALL_SECONDS = 60  # a node that hangs does so in every round
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -65,8 +64,6 @@ def make_survey(
         raise UsageError("--param is for a plan in a Python file. Name one, or leave it out.")
     elif named and named.lower().startswith("nccl:"):
         settings = for_nccl(settings)
-    if settings.stall_timeout == Settings().stall_timeout:
-        settings = replace(settings, stall_timeout=_STALL_SECONDS)
     sources = {plan.ranks: plan.source for plan in plans}
     request = Request(named, sources, choices.root, choices.inplace, tuple(widths), quick, tolerance)
     return SurveyRun(request, replace(settings, takes_whole_nodes=True))

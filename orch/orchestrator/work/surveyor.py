@@ -72,13 +72,15 @@ class Surveyor:
             f"Its runs have the tag {survey_tag(self._run.id)}."
         )
         ids, taken = self._take(rounds), set[SurveyStep]()
+        findings = self._diagnose(ids)
         for _ in range(_RETEST_PASSES):
-            if not (again := retests(_doubted(self._diagnose(ids)), self._room, self._widths, taken)):
+            if not (again := retests(_doubted(findings), self._room, self._widths, taken)):
                 break
             self._journal.warn(f"Testing the doubtful nodes and pairs again, in {counted(len(again), 'round')}.")
             ids += self._take(again)
             taken.update(*again)
-        diagnosis = self._diagnose(ids).diagnosis
+            findings = self._diagnose(ids)
+        diagnosis = findings.diagnosis
         notes = [
             f"{diagnosis.verdict}: {diagnosis.headline}",
             *(f"{each.fault} {each.kind} {' to '.join(each.hosts)}: {each.reason}" for each in diagnosis.suspects),

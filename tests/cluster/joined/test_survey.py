@@ -10,13 +10,20 @@ def test_each_node_and_pair_is_a_stored_run_and_two_nodes_are_too_few_to_judge()
     pair, *alone, survey = orch.runs(tag="night", user="operator", state="succeeded")
     assert sorted(run.hosts for run in alone) == [["node0"], ["node1"]] and survey.kind == "survey"
     assert (pair.hosts, pair.ranks, pair.results[0].wrong) == (["node0", "node1"], 4, 0)
+    assert survey.settings.stall_timeout == pair.settings.stall_timeout == 60
     assert cli_json("rerun", pair.id)[0]["nodes"] == 2
     assert "orch diagnose --tag survey-1" in cli("show", survey.id).stdout
+
+
+def test_a_stall_timeout_that_is_given_is_kept():
+    cli("survey", "--stall-timeout", 300, *QUICK)
+    assert {run.settings.stall_timeout for run in orch.runs()} == {300}
 
 
 def test_a_survey_that_cannot_work_is_refused_and_leaves_no_run():
     for arguments, cause in (
         (("--on", "node0"), "needs 2 nodes"),
+        (("--nodes", 1), "two nodes or more"),
         (("--width", "0"), "--width is '0'"),
         (("--tolerance", "100%"), "between 0% and 100%"),
         (("nccl:alltoall",), "2 nodes with a GPU"),
