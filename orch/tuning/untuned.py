@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter as Tally
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from orch.plans.algorithms import algorithms_for, most_ranks, new_plan, single_rank_plan, usually_in_place
 from orch.plans.collectives import COLLECTIVES
@@ -31,6 +31,16 @@ class Situation(NamedTuple):
     reachable: frozenset[Buffer] = frozenset()  # the caller's buffers that peers can use with no copy
     inplace: bool | None = None  # None if ranks may differ in that
     ranks_per_gpu: int | None = 1  # None on the CPU back end
+
+    @classmethod
+    def without_copies(
+        cls, shape: Plan, inplace: bool | None, islands: tuple[int, ...], size: int, ranks_per_gpu: int | None = 1
+    ) -> Self:
+        """A call on buffers from `empty`. `shape` stands for the collective, and `inplace` is what was asked for."""
+        collective = COLLECTIVES[shape.collective]
+        # A rank of a rooted collective cannot tell whether the root's call is in place.
+        form = inplace if collective.is_rooted else shape.inplace
+        return cls(collective.name, islands, size, shape.root, collective.sides_of_every_rank, form, ranks_per_gpu)
 
     @property
     def ranks(self) -> int:

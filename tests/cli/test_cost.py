@@ -55,7 +55,12 @@ def test_a_two_node_allreduce_takes_three_kernels_and_a_short_one_a_single_excha
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [(("--nodes", 5), "Give 1 to 4"), (("--net-gbps", "nan"), "--net-gbps is nan"), (("--size", 3), "a larger one")],
+    [
+        (("--nodes", 5), "Give 1 to 4"),
+        (("--net-gbps", "nan"), "--net-gbps is nan"),
+        (("--size", 3), "a larger one"),
+        (("--json", "--csv"), "contradict"),
+    ],
 )
 def test_what_cannot_be_counted_is_refused(options, expected):
     assert expected in cli("plan", "cost", "allgather", "--gpus", 4, "--size", "1M", *options, status=2).stderr

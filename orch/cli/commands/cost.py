@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from orch.cli.common import Csv, Json
+from orch.cli.common import Csv, Json, require_one_format
 from orch.cli.output import print_csv, print_json
 from orch.cli.plan_options import PlacedChoices, PlanName
 from orch.errors import OrchError, UsageError
@@ -32,11 +32,11 @@ def cost(
     from orch.loading.naming import bare_collective, plan_for, shape_for
     from orch.plans.checker.coverage import Coverage
     from orch.plans.checker.verdict import examine, refusal
-    from orch.plans.collectives import collective_of
     from orch.plans.layout import usable_size
     from orch.tuning.cost import cost_of, islands_of, on_own_gpus
     from orch.tuning.untuned import Situation, untuned_choice
 
+    require_one_format(as_json, as_csv)
     for flag, speed in (("--link-gbps", link_gbps), ("--net-gbps", net_gbps)):
         if not 0.001 <= speed <= 10**6:
             raise UsageError(f"{flag} is {speed:g}. Give gigabytes a second, from 0.001 to 1,000,000.")
@@ -44,19 +44,17 @@ def cost(
     plan = (shape_for if bare_collective(path) else plan_for)(path, choices)
     if not 1 <= nodes <= plan.ranks:
         raise UsageError(f"--nodes is {nodes}, and the plan has {plan.ranks} ranks. Give 1 to {plan.ranks}.")
-    islands, collective, size_bytes = islands_of(plan.ranks, nodes), collective_of(plan), usable_size(plan, asked, 1)
+    islands, size_bytes = islands_of(plan.ranks, nodes), usable_size(plan, asked, 1)
     if not size_bytes:
         raise UsageError(f"--size {format_size(asked)} is less than a byte for each rank. Give a larger one.")
     if bare_collective(path):
-        inplace = choices.inplace if collective.is_rooted else plan.inplace
-        call = Situation(collective.name, islands, size_bytes, plan.root, collective.sides_of_every_rank, inplace)
-        plan = untuned_choice(call).plan
+        plan = untuned_choice(Situation.without_copies(plan, choices.inplace, islands, size_bytes)).plan
     checked = examine(plan)
     if checked.report.verdict == "error":
         raise OrchError(refusal(checked.report))
     program = on_own_gpus(plan, islands, Coverage(plan, checked).admit(size_bytes))
     counted = cost_of(program, size_bytes, link_gbps, net_gbps)
-    if as_csv and not as_json:
+    if as_csv:
         print_csv(counted.__struct_fields__, [msgspec.structs.astuple(counted)])
     else:
         print_json(counted) if as_json else print_cost(counted, link_gbps, net_gbps)

@@ -11,7 +11,6 @@ from orch.orchestrator.work.interface import AttemptContext
 from orch.plans.algorithms import algo_in_name, tune_again
 from orch.plans.checker.coverage import Coverage, joined
 from orch.plans.checker.verdict import Checked, examine
-from orch.plans.collectives import collective_of
 from orch.plans.ir import Plan
 from orch.settings import Geometry, Settings
 from orch.sizes import format_size
@@ -109,8 +108,7 @@ class AsACommunicatorWould(OnePlan):
 
     def __init__(self, plan: Plan, inplace: bool | None, settings: Settings, attempt: AttemptContext) -> None:
         super().__init__(plan, None, settings, attempt)
-        # A rank of a rooted collective cannot tell whether the root's call is in place.
-        self._inplace = inplace if collective_of(plan).is_rooted else plan.inplace
+        self._inplace = inplace
 
     def choose(self, group: AgentGroup, sizes: Sequence[int]) -> Choices:
         plan, settings, setting = self.plan, self._settings, group.setting(self._settings.apart)
@@ -120,10 +118,9 @@ class AsACommunicatorWould(OnePlan):
         policy = Policy(tunings=tuple(tuning for tuning in stored if tuning.setting == setting))
         islands = tuple(map(group.topology.island_of, range(plan.ranks)))
         sharing = max(len(agent.ranks) for agent in group.agents) if group.gpus_used else None
-        reachable = collective_of(plan).sides_of_every_rank
         by_size, notes = {}, []
         for size in sizes:
-            call = Situation(plan.collective, islands, size, plan.root, reachable, self._inplace, sharing)
+            call = Situation.without_copies(plan, self._inplace, islands, size, sharing)
             choice = policy.tuned(call, settings.dtype)
             if choice and not self.admit(choice.plan, size, choice.geometry.split):
                 notes.append(f"At {format_size(size)}, --tuned chose {choice.name}.")
