@@ -1,4 +1,4 @@
-"""Environment variables: those that a run may set for its agents, and setting some for a while."""
+"""Environment variables: those that a run may set for its agents, switches, and setting some for a while."""
 
 import os
 import re
@@ -46,3 +46,7 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def is_switched_on(name: str) -> bool:
+    return os.environ.get(name, "").strip().lower() not in ("", "0", "n", "no", "false", "off")

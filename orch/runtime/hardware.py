@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
+IPC_GRANULE = 2 << 20  # below this, the driver packs several allocations into one exportable block
+
 
 class Apart(StrEnum):
     """Why they go through NCCL instead."""

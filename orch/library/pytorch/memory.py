@@ -13,8 +13,7 @@ import torch.distributed as dist
 from orch.errors import UsageError
 from orch.library.pytorch.group import OrchGroup
 from orch.plans.layout import round_up
-
-_GRANULE = 2 << 20
+from orch.runtime.hardware import IPC_GRANULE
 
 
 def _of_orch(group: Any) -> OrchGroup:
@@ -53,7 +52,7 @@ class _Pool:
         length = math.prod(size) * dtype.itemsize
         if torch.device(device).type != "cuda" or not length:
             return torch.empty(*size, dtype=dtype, device=device)
-        capacity = round_up(length, _GRANULE)
+        capacity = round_up(length, IPC_GRANULE)
         slots = self._slots[torch.cuda.current_stream().cuda_stream, capacity]
         # Each rank's buffer must meet the same ones of its peers every time, whenever Python freed them there.
         free = torch.tensor([not (slot.lease and slot.lease()) for slot in slots] + [True])

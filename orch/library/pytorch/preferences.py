@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from orch.environment import is_switched_on
 from orch.errors import OrchError, ResourceError, UsageError
 from orch.library import dispatching
 from orch.library.communicator import this_node
@@ -22,7 +23,7 @@ class Preferences(NamedTuple):
 
 def agreed_preferences(host_group: Any) -> Preferences:
     """Collective."""
-    always, failure, policy = os.environ.get("ORCH_TORCH_ALWAYS", "0") not in ("", "0"), None, dispatching.UNTUNED
+    always, failure, policy = is_switched_on("ORCH_TORCH_ALWAYS"), None, dispatching.UNTUNED
     try:
         policy = dispatching.policy_for(None, list(filter(None, os.environ.get("ORCH_TUNING", "").split(os.pathsep))))
     except OrchError as error:

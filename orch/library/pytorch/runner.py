@@ -7,13 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from orch.environment import is_switched_on
 from orch.errors import UsageError
 from orch.library.buffers import own_buffers
 from orch.library.communicator import Communicator, unique_id
 from orch.library.pytorch.calls import Call
 from orch.library.pytorch.preferences import agreed_preferences
 from orch.library.pytorch.routing import Route, route_for, untuned_across_islands
-from orch.library.pytorch.streams import Enqueued, InStreamOrder, StreamOrder, waits_block
+from orch.library.pytorch.streams import Enqueued, InStreamOrder, StreamOrder
 from orch.library.tensors import Tensor, element_type
 from orch.plans.collectives import COLLECTIVES
 
@@ -25,7 +26,10 @@ class Runner:
     def __init__(self, host_group: Any, store: Any, timeout: timedelta) -> None:
         self.host_group, self._store, self._timeout = host_group, store, timeout
         self._rank, self._size = host_group.rank(), host_group.size()
-        self._preferences, self._waits_block = agreed_preferences(host_group), waits_block()
+        self._preferences, self._waits_block = (
+            agreed_preferences(host_group),
+            is_switched_on("TORCH_NCCL_BLOCKING_WAIT"),
+        )
         self._routes: dict[object, Route] = {}
         self._compared: set[object] = set()
         self.comm: Communicator | None = None

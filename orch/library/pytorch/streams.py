@@ -1,6 +1,5 @@
 """The order of a group's calls on PyTorch's streams, and the `Work` that stands for one."""
 
-import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -14,10 +13,6 @@ from orch.errors import FaultError
 _POLL_SECONDS = 0.0005
 
 
-def waits_block() -> bool:
-    return os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "0") not in ("", "0")
-
-
 class StreamOrder:
     """A Communicator's calls must not overlap, so each stream that takes over waits for the one before.
 
@@ -29,6 +24,7 @@ class StreamOrder:
         self.side = self._last = torch.cuda.Stream(device, priority=-1)
         self._streams: dict[int, Any] = {}
         self._handover = torch.cuda.Event()
+        self.spare_events: list[Any] = []
 
     def current(self) -> Any:
         handle = torch._C._cuda_getCurrentRawStream(self.device)
@@ -68,8 +64,12 @@ class Enqueued(dist.Work):  # type: ignore[misc]
         super().__init__()
         self._order, self._stream, self._results = order, stream, results
         self._raise_if_failed, self._blocks = raise_if_failed, blocks
-        self._event, self._future = torch.cuda.Event(), None
+        self._event, self._future = order.spare_events.pop() if order.spare_events else torch.cuda.Event(), None
         self._event.record(stream)
+
+    def __del__(self) -> None:
+        """A stream that waits for an event is not affected when that is recorded again."""
+        self._order.spare_events.append(self._event)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._event.wait(self._order.current())

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from orch.errors import OutOfMemoryError
 from orch.plans.layout import round_up
+from orch.runtime.hardware import IPC_GRANULE
 from orch.runtime.transport import Transport, all_gather, barrier
 from orch.sizes import describe_bytes
 
 Key = TypeVar("Key", bound=Hashable)
-IPC_GRANULE = 2 << 20  # below this, the driver packs several allocations into one exportable block
 _PROCESS_SALT = uuid.uuid4().hex
 
 

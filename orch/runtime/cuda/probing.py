@@ -8,8 +8,8 @@ import numpy as np
 from cupy.cuda import runtime
 
 from orch.runtime.cuda.launching import load_module
-from orch.runtime.cuda.memory import IPC_GRANULE, download, process_identity, upload
-from orch.runtime.hardware import Probe
+from orch.runtime.cuda.memory import download, process_identity, upload
+from orch.runtime.hardware import IPC_GRANULE, Probe
 from orch.runtime.transport import Transport, all_gather
 
 _WORDS, _THREADS = 4, 256  # as in probe.cuh
