@@ -53,6 +53,14 @@ def test_six_ranks_of_packets_at_tiny_sizes(packet):
     assert not faults(orch.new_plan("allreduce", 6, "twoshot"), [2, 192, 1000], packet=packet)
 
 
+@pytest.mark.parametrize(("packet", "threads", "split"), [("ll16", 1024, 1), ("ll16", 96, 3), ("ll8", 256, 2)])
+@pytest.mark.parametrize("name", ["allreduce:twoshot", "allgather:packet"])
+def test_long_packet_moves_end_anywhere_in_a_stretch(name, packet, threads, split):
+    collective, algo = name.split(":")
+    sizes = [3 * part for part in (1 << 20, 2_500_002, 7_000_016)]
+    assert not faults(orch.new_plan(collective, 3, algo), sizes, packet=packet, threads=threads, split=split)
+
+
 @pytest.mark.parametrize("skipped", [0, 2**32 - 500])
 def test_one_graph_replays_on_new_data_and_across_the_flags_wrap(skipped):
     plan, backend = FAMILIES["packets"], Agent("cuda", Alone()).backend

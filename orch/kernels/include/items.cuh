@@ -92,6 +92,11 @@ struct Items {
     }
   }
 
+  INLINE void await_all() const {
+    Packet<N> packets[Batch][Unroll] = {};
+    UNROLL for (int start = 0; start < S::packet_sources; start += Batch) await(start, packets);
+  }
+
   INLINE void read_with_packets() {
     constexpr bool fenced = S::packets == Packets::fenced;
     Packet<N> packets[Batch][Unroll] = {};

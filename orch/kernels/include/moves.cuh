@@ -3,6 +3,7 @@
 #include "items.cuh"
 
 constexpr i64 FAR = 1 << 30;
+constexpr int STRETCH_BYTES = 128 << 10;
 INLINE int within_reach(i64 bytes) { return max(min(bytes, FAR), -FAR); }
 
 // How a shape's moves are loaded. A thread handles one packet at a time, so that a warp's packets are contiguous.
@@ -83,6 +84,17 @@ INLINE void sweep_short(const Frame& frame, int at, u64 first, u64 last) {
   }
 }
 
+// Polling all the packets of a long move would slow down their senders. So for each stretch of the block's share, a
+// warp first waits for just one, the last of its first lane. A short stretch would not win that round trip back.
+template <class S>
+INLINE void await_stretch(const Frame& frame, int at, u32 run, i64 offset, int left) {
+  using P = Pace<S>;
+  using Last = Items<S, typename P::Access, 1, P::batch>;
+  constexpr int runs = STRETCH_BYTES / (THREADS * P::item_bytes * P::long_unroll), items = runs * P::long_unroll;
+  int last = min(items - 1, (left - 1) / Last::STRIDE);
+  if (run % runs == 0 && 2 * last >= items) Last{frame, at, u64(offset + last * Last::STRIDE)}.await_all();
+}
+
 // A granule divides THREADS items, so a thread's items are evenly spaced in the whole operand too.
 template <class S, int Moves>
 INLINE void sweep_long(const Frame& frame, int at, u64 first, u64 last) {
@@ -99,9 +111,14 @@ INLINE void sweep_long(const Frame& frame, int at, u64 first, u64 last) {
     }
     u64 item = bounds.first * (16 / P::item_bytes) + thread;
     if (bounds.leaves_to_edges(frame.args, item)) continue;
-    i64 end = bounds.end(frame.args);
-    ROLLED for (i64 offset = offset_of<P::item_bytes>(frame.args, item); offset < end; offset += P::long_unroll * Run::STRIDE)
-      Run{frame, move_at, u64(offset) + bounds.shift, int(min(end - offset, FAR)), within_reach(bounds.real - offset)}.run();
+    i64 offset = offset_of<P::item_bytes>(frame.args, item), end = bounds.end(frame.args);
+    int past_first_lane = offset - offset_of<P::item_bytes>(frame.args, item - thread % 32);
+    ROLLED for (u32 run = 0; offset < end; ++run, offset += P::long_unroll * Run::STRIDE) {
+      int left = min(end - offset, FAR);
+      if constexpr (S::packet_sources > 0 && S::packets != Packets::verbatim)
+        await_stretch<S>(frame, move_at, run, offset - past_first_lane, left);
+      Run{frame, move_at, u64(offset) + bounds.shift, left, within_reach(bounds.real - offset)}.run();
+    }
   }
 }
 
