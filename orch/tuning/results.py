@@ -22,6 +22,7 @@ from orch.tuning.file import FORMAT, TuningFile, read_tuning_file, write_tuning_
 
 _MARGIN = 0.98  # a finalist must beat the default by more than the noise between two timings
 REACH = 16  # a result is trusted up to this many times the largest tuned size
+_outdated: dict[str, bool] = {}  # by digest. Each answer takes a build, and one plan wins at many sizes and settings.
 
 
 class SizeRange(NamedTuple):
@@ -104,8 +105,9 @@ class Tuning:
     @functools.cached_property
     def outdated(self) -> list[str]:
         """A notice for each winner that is a built-in in a form that orch no longer makes."""
-        winning = (self.plan(trial.plan_digest) for trial in winners(self.trials))
-        return [tune_again(name) for name in sorted({plan.name for plan in winning if is_outdated(plan)})]
+        winning = {trial.plan_digest for trial in winners(self.trials)}
+        _outdated.update({digest: is_outdated(self.plan(digest)) for digest in winning.difference(_outdated)})
+        return [tune_again(name) for name in sorted({self.plan(each).name for each in winning if _outdated[each]})]
 
     def ranges(self, dtype: str) -> list[SizeRange]:
         merged: list[SizeRange] = []

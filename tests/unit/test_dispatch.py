@@ -60,6 +60,17 @@ def test_the_tuned_winner_of_the_nearest_size_is_chosen(tuning_file):
     assert choice(4096) == ("oneshot", 256, 1)
 
 
+def test_a_winner_is_built_once_to_see_whether_it_is_outdated(monkeypatch):
+    earlier = orch.load(json.loads(PLANS["ring"].source) | {"buffer_alignment": 64})
+    trials = [trial("ring", 1, 1 << power, 2.0, plan_digest=earlier.digest) for power in range(10, 20)]
+    built, build = [], orch.Builder.plan
+    monkeypatch.setattr(orch.Builder, "plan", lambda builder: built.append(builder.name) or build(builder))
+    for setting in ("4 x A100", "4 x H100"):
+        (notice,) = orch.Tuning("allreduce", 4, setting, trials, lambda _: earlier.source).outdated
+        assert notice.startswith("allreduce_ring_n4 has changed")
+    assert built == ["allreduce_ring_n4"]
+
+
 def test_without_tuning_a_built_in_suits_the_size_and_the_islands():
     assert [choice(1 << 24, islands)[0] for islands in ((0, 0, 0, 0), (0, 0, 1, 1), (0, 0, 0, 1), (0,))] == [
         *("direct", "hierarchical"),
