@@ -54,3 +54,13 @@ def test_a_trend_joins_only_dated_runs_on_the_same_hosts(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert re.findall(r"(\d+) runs of this plan on (.*),", page) == [("2", "a.cluster.example b.cluster.example")]
     assert "run 3: a.cluster.example c.cluster.example" in page and "c.cluster.example" in cli("runs").stdout
+
+
+def test_a_report_diagnoses_from_three_sets_of_hosts(tmp_path):
+    has_heat_map = []
+    for hosts in ("ab", "ac", "bc"):
+        (tmp_path / "a.log").write_text(pair_log([f"{host}.cluster.example" for host in hosts]))
+        cli("import", "nccl-tests", tmp_path / "a.log")
+        cli("report", "--backend", "nccl-tests", "-o", tmp_path / "report.html")
+        has_heat_map.append("<h2>Pairs</h2>" in (tmp_path / "report.html").read_text())
+    assert has_heat_map == [False, False, True]

@@ -7,8 +7,9 @@ from contextlib import suppress
 from functools import cache
 from itertools import cycle, islice
 
+from orch.analysis.diagnosis.evidence import FEWEST_TO_COMPARE
 from orch.analysis.diagnosis.matrix import matrices
-from orch.analysis.diagnosis.verdict import diagnose_runs
+from orch.analysis.diagnosis.verdict import Examination, diagnose_runs
 from orch.analysis.differences import differences, likeness_of, series_of
 from orch.analysis.report import charts
 from orch.analysis.report.rendering import render
@@ -102,14 +103,21 @@ def _winners(database: Database, runs: Sequence[Run]) -> Iterator[tuple[Tuning, 
                 yield tuning, best
 
 
+def _findings(database: Database, runs: Sequence[Run]) -> Examination | None:
+    """If there are enough sets of hosts to compare. A diagnosis reads the runs again, and may leave some out."""
+    if len({tuple(run.hosts) for run in runs}) < FEWEST_TO_COMPARE:
+        return None
+    findings = diagnose_runs(database, [run.id for run in runs])
+    return findings if len({each.hosts for each in findings.evidence}) >= FEWEST_TO_COMPARE else None
+
+
 def render_report(database: Database, runs: Sequence[Run]) -> bytes:
     detailed = runs if len(runs) <= _MOST_DETAILED else ()
     colours = dict(zip((run.id for run in detailed), cycle(charts.COLOURS)))
     timed = [run for run in runs if any((result.time_us or 0) > 0 for result in run.results)]
     groups = [] if detailed else _groups(timed)
     sampled = [run for run in detailed if any(result.agent_times_us for result in run.results)]
-    findings = diagnose_runs(database, [run.id for run in runs])
-    compares_hosts = len({each.hosts for each in findings.evidence}) > 2
+    findings = _findings(database, runs)
     unlike = (d.what for run in timed[1:] if detailed for d in differences(timed[0], run) if d.unlike)
     named = f"run {', '.join(str(run.id) for run in runs)}" if detailed else counted(len(runs), "run")
     return render(
@@ -121,8 +129,8 @@ def render_report(database: Database, runs: Sequence[Run]) -> bytes:
         states=sorted(Counter(run.state for run in runs).items(), key=lambda each: each[0] != "failed"),
         failed=[run for run in runs if run.state == "failed"],
         warned=[run.id for run in runs if any(gpu_warnings(run))],
-        diagnosis=findings.diagnosis if compares_hosts else None,
-        matrices=matrices(findings.evidence) if compares_hosts else [],
+        diagnosis=findings.diagnosis if findings else None,
+        matrices=matrices(findings.evidence) if findings else [],
         colours=colours,
         unlike=list(dict.fromkeys(unlike)),
         speeds=list(_each_run(timed, colours) if detailed else _each_group(groups[: len(charts.COLOURS)])),
