@@ -4,15 +4,12 @@ ORCH_NCCL_TESTS_SAMPLES=DIR python -m benchmarks.diagnosis
 """
 
 import json
-import os
 import random
-import subprocess
-import time
 from itertools import combinations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.support.commands import command
+from benchmarks.process_cost import cost_of_command
 from tests.support.logs import SAMPLES, pair_log
 from tests.support.planted_faults import FAULTS, healthy_readings, import_clusters, share_named_exactly
 
@@ -20,13 +17,10 @@ NODES, TRIALS = 128, 500
 SIZES = [1 << power for power in range(8, 35)]
 
 
-def measured(*arguments: object) -> str:
-    started = time.perf_counter()
-    with subprocess.Popen(command(*arguments), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        printed = process.stdout.read() if process.stdout else ""
-        usage = os.wait4(process.pid, 0)[2]
-    print(f"{' '.join(map(str, arguments[:2]))}: {time.perf_counter() - started:.1f} s, {usage.ru_maxrss / 1e3:.0f} MB")
-    return printed
+def measured(*arguments: object, status: int = 0) -> bytes:
+    cost = cost_of_command(*arguments, status=status)
+    print(f"{' '.join(map(str, arguments[:2]))}: {cost.seconds:.1f} s, {cost.peak_bytes / 1e6:.0f} MB")
+    return cost.printed
 
 
 def large_cluster(folder: Path) -> None:
@@ -38,8 +32,8 @@ def large_cluster(folder: Path) -> None:
         (logs / "-".join(pair)).write_text(pair_log(pair, 8, speed, sizes=SIZES))
     db = ("--db", folder / "large.db")
     measured("import", "nccl-tests", logs, *db)
-    suspects = json.loads(measured("diagnose", "--json", *db))["suspects"]
-    measured("diagnose", "-o", folder / "map.html", *db)
+    suspects = json.loads(measured("diagnose", "--json", *db, status=1))["suspects"]
+    measured("diagnose", "-o", folder / "map.html", *db, status=1)
     print(f"planted {node} and {sorted(link)}, and found {[each['hosts'] for each in suspects]}")
 
 

@@ -8,7 +8,6 @@ import random
 import statistics
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from itertools import product
@@ -18,6 +17,7 @@ import msgspec
 import sqlalchemy as sa
 
 import orch
+from benchmarks.process_cost import cost_of_command
 from orch.db import tables
 from orch.db.creation import Finished, NewRun
 from orch.db.database import Database
@@ -27,7 +27,6 @@ from orch.db.values import Sampled, Subject
 from orch.records import AgentInfo, Gpu
 from orch.settings import Settings
 from orch.tuning.candidates import built_ins
-from tests.support.commands import command as orch_command
 from tests.support.servers import postgres_server
 
 RUNS, SIZES, AGENTS, PLANS = 100_000, 20, 8, 200
@@ -84,7 +83,7 @@ def _copy_models(database: Database) -> None:
 def _store_trials(database: Database, chance: random.Random) -> None:
     rows = []
     for ranks in (2, 4, 8, 16):
-        plans = built_ins("allreduce", ranks, 1)
+        plans = built_ins("allreduce", ranks, nodes=1, root=0, inplace=None)
         with database.transaction() as connection:
             for plan in plans.values():
                 store_plan(database, connection, plan)
@@ -107,15 +106,8 @@ def _store_trials(database: Database, chance: random.Random) -> None:
 
 
 def measure(command: str) -> str:
-    times, peak = [], 0
-    for _ in range(7):
-        started = time.perf_counter()
-        process = subprocess.Popen(orch_command(*command.split()), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        times.append(time.perf_counter() - started)
-        process.returncode, peak = status, max(peak, usage.ru_maxrss * 1024)
-        if status:
-            raise SystemExit(f"orch {command} failed")
+    costs = [cost_of_command(*command.split()) for _ in range(7)]
+    times, peak = [cost.seconds for cost in costs], max(cost.peak_bytes for cost in costs)
     return f"{statistics.median(times):.2f} s (slowest of 7: {max(times):.2f}), {peak / 1e6:3.0f} MB  orch {command}"
 
 
