@@ -4,18 +4,16 @@ python -m benchmarks.tracing
 """
 
 import os
-import resource
 import statistics
-import subprocess
-import sys
-import time
 import timeit
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 import orch
+from benchmarks.process_cost import cost_of_command
 from orch.agents.agent import Agent
 from orch.db.creation import Finished, NewRun
 from orch.db.database import Database
@@ -65,7 +63,7 @@ def idle_cost() -> None:
         print(f"An idle {name}: {min(timer.repeat(5, 100_000)) * 10:.2f} us")
 
 
-def export_cost() -> None:
+def store_spans(db: Path) -> None:
     """Made-up spans on 16 ranks of 8 blocks, with an arrow into every third."""
     positions = np.arange(EXPORTED_SPANS)
     spans = np.zeros(EXPORTED_SPANS, SPAN)
@@ -75,19 +73,19 @@ def export_cost() -> None:
     spans["end"] = spans["start"] + np.random.default_rng(0).integers(100, 2000, EXPORTED_SPANS)
     spans["bytes"], spans["peers"], spans["id"] = 1 << 19, 1, positions
     waits = np.flatnonzero(spans["name"] == b"wait")
+    trace = Trace(1, spans, np.stack([waits - 127, waits], axis=1), 0)
+    new = NewRun(orch.new_plan("allreduce", 16), Settings(trace=True))
+    store_import(Database(db), new, Finished("cuda", "made up", [], traces=[pack_trace(trace, [])]))
+
+
+def export_cost() -> None:
     with TemporaryDirectory() as folder:
-        db = Path(folder, "orch.db")
-        trace = Trace(1, spans, np.stack([waits - 127, waits], axis=1), 0)
-        new = NewRun(orch.new_plan("allreduce", 16), Settings(trace=True))
-        store_import(Database(db), new, Finished("cuda", "made up", [], traces=[pack_trace(trace, [])]))
-        started = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "orch", "trace", "1", "-q", "--db", db, "-o", f"{folder}/t.json"], check=True
-        )
-        seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10
-        print(
-            f"{EXPORTED_SPANS:,} spans: {db.stat().st_size >> 20} MiB stored, written in {seconds:.1f} s and {peak} MiB"
-        )
+        # In another process, since a child's peak memory starts at its parent's.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(store_spans, db := Path(folder, "orch.db")).result()
+        cost = cost_of_command("trace", 1, "-q", "--db", db, "-o", f"{folder}/t.json")
+        stored, peak = db.stat().st_size >> 20, cost.peak_bytes >> 20
+    print(f"{EXPORTED_SPANS:,} spans: {stored} MiB stored, written in {cost.seconds:.1f} s and {peak} MiB")
 
 
 if __name__ == "__main__":
