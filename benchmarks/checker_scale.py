@@ -6,9 +6,9 @@ python -m benchmarks.checker_scale
 import gc
 import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import orch
+from benchmarks.process_cost import in_another_process
 from tests.support import large_plans
 
 GROWING = {
@@ -37,10 +37,7 @@ def measure(build, count: int, repeats: int) -> tuple[int, str, float, int]:
 
 def main() -> None:
     for name, (build, *counts) in GROWING.items():
-        rows = []
-        for count in counts:
-            with ProcessPoolExecutor(1) as pool:
-                rows.append(pool.submit(measure, build, count, 3).result())
+        rows = [in_another_process(measure, build, count, 3) for count in counts]
         figures = "; ".join(
             f"{ops:,} ops: {verdict} in {seconds:.2f} s, {mib} MiB" for ops, verdict, seconds, mib in rows
         )

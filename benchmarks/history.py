@@ -6,7 +6,6 @@ python -m benchmarks.history [--postgres]
 import os
 import random
 import statistics
-import subprocess
 import sys
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
@@ -17,7 +16,7 @@ import msgspec
 import sqlalchemy as sa
 
 import orch
-from benchmarks.process_cost import cost_of_command
+from benchmarks.process_cost import cost_of_command, in_another_process
 from orch.db import tables
 from orch.db.creation import Finished, NewRun
 from orch.db.database import Database
@@ -117,8 +116,7 @@ def main() -> None:
         os.environ.pop("ORCH_DB_URL", None)
         if "--postgres" in sys.argv:
             os.environ["ORCH_DB_URL"] = cleanup.enter_context(postgres_server()).new_database()
-        # In another process, since a child's peak memory starts at its parent's.
-        subprocess.run([sys.executable, "-c", f"import {__spec__.name} as history; history.fill()"], check=True)
+        in_another_process(fill)
         for command in COMMANDS:
             print(measure(command))
 

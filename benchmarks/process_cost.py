@@ -1,17 +1,27 @@
-"""What one command of orch's costs, in a process of its own."""
+"""Keeps a command or a function in a process of its own, so that its cost is its own."""
 
 import os
 import subprocess
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple, TypeVar
 
 from tests.support.commands import command
+
+T = TypeVar("T")
 
 
 class ProcessCost(NamedTuple):
     seconds: float
     peak_bytes: int
     printed: bytes
+
+
+def in_another_process(function: Callable[..., T], *arguments: object) -> T:
+    """For whatever takes much memory, since a child's peak starts at its parent's."""
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def cost_of_command(*arguments: object, status: int = 0) -> ProcessCost:

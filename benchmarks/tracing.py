@@ -6,14 +6,13 @@ python -m benchmarks.tracing
 import os
 import statistics
 import timeit
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 import orch
-from benchmarks.process_cost import cost_of_command
+from benchmarks.process_cost import cost_of_command, in_another_process
 from orch.agents.agent import Agent
 from orch.db.creation import Finished, NewRun
 from orch.db.database import Database
@@ -80,9 +79,7 @@ def store_spans(db: Path) -> None:
 
 def export_cost() -> None:
     with TemporaryDirectory() as folder:
-        # In another process, since a child's peak memory starts at its parent's.
-        with ProcessPoolExecutor(1) as pool:
-            pool.submit(store_spans, db := Path(folder, "orch.db")).result()
+        in_another_process(store_spans, db := Path(folder, "orch.db"))
         cost = cost_of_command("trace", 1, "-q", "--db", db, "-o", f"{folder}/t.json")
         stored, peak = db.stat().st_size >> 20, cost.peak_bytes >> 20
     print(f"{EXPORTED_SPANS:,} spans: {stored} MiB stored, written in {cost.seconds:.1f} s and {peak} MiB")
