@@ -190,6 +190,8 @@ def autoscaling_cluster(version, with_dashboard):
     provider = {"type": "external", "module": f"{fake.__name__}.FakeMultiNodeProvider"}
     provider |= {"gcs_address": f"127.0.0.1:{port}", "use_node_id_as_ip": True}
     provider |= dict.fromkeys(("disable_node_updaters", "disable_launch_config_check", "launch_multiple"), True)
+    # In the background, version 1 can miscount a launch under way, pass max_workers, and then end a busy node.
+    provider["foreground_node_launch"] = True
     worker = {"resources": {"CPU": 1, "object_store_memory": store}, "node_config": {}, "max_workers": 2}
     head = {"resources": {}, "node_config": {}, "max_workers": 0}
     config = {"cluster_name": "test", "max_workers": 2, "idle_timeout_minutes": 0.15, "provider": provider, "auth": {}}
