@@ -1,8 +1,7 @@
 """Writes traces as Chrome trace JSON, which Perfetto opens: a process for each rank, and a track for each block."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,6 +12,13 @@ from orch.tracing.spans import Trace, is_sliced, track_name, tracks_of
 
 _PIECE = 20_000  # events are written in pieces, so that memory does not grow with the file
 _HOST_TRACK = 0
+_ARROW_INSET_NS = 1  # how far inside its span each end of an arrow lies
+_MOST_PASSES = 100  # each settles one more wait in a chain of them that the clock could not tell apart
+
+
+class _Times(NamedTuple):
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
 
 
 class _Details(msgspec.Struct, omit_defaults=True, gc=False):
@@ -66,13 +72,13 @@ def _pieces(traces: Iterable[tuple[Trace, list[HostSpan]]]) -> Iterator[Sequence
         places, place_of_span = tracks_of(trace.spans)
         numbers = [tracks.setdefault(place, len(tracks) + 1) for place in places.tolist()]
         track_of_span = np.array(numbers, np.int64)[place_of_span]
-        trace = _with_room_for_arrows(trace, place_of_span)
+        times = _Times(*(each - origin for each in _drawn_times(trace, place_of_span)))
         sliced |= is_sliced(trace.spans)
         yield [_host_span(each, origin) for each in host_spans]
         for first in range(0, len(trace.spans), _PIECE):
-            yield _op_spans(trace, slice(first, first + _PIECE), track_of_span, origin)
+            yield _op_spans(trace, slice(first, first + _PIECE), track_of_span, times)
         for first in range(0, len(trace.links), _PIECE):
-            yield _arrows(trace, slice(first, first + _PIECE), track_of_span, origin, arrows + first)
+            yield _arrows(trace, slice(first, first + _PIECE), track_of_span, times, arrows + first)
         arrows += len(trace.links)
     for rank in sorted({rank for rank, _, _ in tracks}):
         yield [
@@ -85,22 +91,39 @@ def _pieces(traces: Iterable[tuple[Trace, list[HostSpan]]]) -> Iterator[Sequence
     ]
 
 
-def _with_room_for_arrows(trace: Trace, track_of_span: NDArray[np.int64]) -> Trace:
-    """A viewer binds an arrow to the span around each end, so a span with an arrow needs an inside of its own.
+def _drawn_times(trace: Trace, track_of_span: NDArray[np.int64]) -> _Times:
+    """Returns the spans' times, moved by the few nanoseconds that let Perfetto bind every arrow to the right spans.
 
-    One that is too short is lengthened by a nanosecond or two, and pushes its successors along.
+    Perfetto nests a span of no length in the one that starts with it, and gives that one's arrows to the empty span.
+    It also drops an arrow that arrives before it leaves. So every span gets a length, one with an arrow gets an
+    inside, and a wait ends after its signal has begun. A span that grows pushes its successors along.
     """
-    spans = trace.spans.copy()
-    least = np.zeros(len(spans), np.int64)
-    least[trace.links] = 2
-    working = np.flatnonzero(spans["name"] != b"pipeline")  # which NPKit puts around its ops
-    ordered = working[np.lexsort((spans["start"][working], track_of_span[working]))]
-    for members in np.split(ordered, np.flatnonzero(np.diff(track_of_span[ordered])) + 1):
-        starts, needed = spans["start"][members], least[members].cumsum()
-        ends = np.maximum.accumulate(np.maximum(spans["end"][members], starts + least[members]) - needed) + needed
-        spans["end"][members] = ends
-        spans["start"][members[1:]] = np.maximum(starts[1:], ends[:-1])
-    return replace(trace, spans=spans)
+    spans, (senders, receivers) = trace.spans, trace.links.T
+    # NPKit puts a pipeline around its ops. Its two edges take their turns among them, as spans of their own.
+    pipelines = np.flatnonzero(spans["name"] == b"pipeline")
+    owners = np.concatenate([np.arange(len(spans)), pipelines])
+    starts, ends = (np.concatenate([spans[edge], spans["end"][pipelines]]) for edge in ("start", "end"))
+    ends[pipelines] = starts[pipelines]
+    least_lengths = np.ones(len(owners), np.int64)
+    least_lengths[trace.links] = 2 * _ARROW_INSET_NS
+    order = np.lexsort((owners, starts, track_of_span[owners]))
+    tracks = np.split(order, np.flatnonzero(np.diff(track_of_span[owners[order]])) + 1)
+    signal_to_wait = 2 * _ARROW_INSET_NS + 1
+    for _ in range(_MOST_PASSES):
+        np.maximum.at(ends, receivers, starts[senders] + signal_to_wait)
+        for members in tracks:
+            starts[members], ends[members] = _in_turn(starts[members], ends[members], least_lengths[members])
+        if (ends[receivers] >= starts[senders] + signal_to_wait).all():
+            break
+    ends[pipelines] = ends[len(spans) :]
+    return _Times(starts[: len(spans)], ends[: len(spans)])
+
+
+def _in_turn(starts: NDArray[np.int64], ends: NDArray[np.int64], least_lengths: NDArray[np.int64]) -> _Times:
+    """Returns the earliest times, from the given ones on, at which each span has its least length and none overlap."""
+    needed = least_lengths.cumsum()
+    ends = np.maximum.accumulate(np.maximum(ends, starts + least_lengths) - needed) + needed
+    return _Times(np.concatenate([starts[:1], np.maximum(starts[1:], ends[:-1])]), ends)
 
 
 def _label(kind: str, rank: int, track: int, name: str) -> dict[str, Any]:
@@ -112,7 +135,7 @@ def _host_span(span: HostSpan, origin: int) -> _Span:
     return _Span(span.name, span.rank or 0, _HOST_TRACK, start, length, {"correlation_id": span.correlation_id}, "host")
 
 
-def _op_spans(trace: Trace, piece: slice, track_of_span: NDArray[np.int64], origin: int) -> list[_Span]:
+def _op_spans(trace: Trace, piece: slice, track_of_span: NDArray[np.int64], times: _Times) -> list[_Span]:
     spans = trace.spans[piece]
     lengths = spans["end"] - spans["start"]
     rates = np.where(lengths > 0, spans["bytes"] / np.maximum(lengths, 1), 0).round(6)
@@ -124,21 +147,21 @@ def _op_spans(trace: Trace, piece: slice, track_of_span: NDArray[np.int64], orig
         spans["name"].astype(str),
         spans["rank"],
         track_of_span[piece],
-        (spans["start"] - origin) / 1000,
-        lengths / 1000,
+        times.starts[piece] / 1000,
+        (times.ends[piece] - times.starts[piece]) / 1000,
     )
     arguments = map(_Details, *(each.tolist() for each in details), trace.sources_of(piece))
     return list(map(_Span, *(column.tolist() for column in columns), arguments))
 
 
 def _arrows(
-    trace: Trace, piece: slice, track_of_span: NDArray[np.int64], origin: int, first_id: int
+    trace: Trace, piece: slice, track_of_span: NDArray[np.int64], times: _Times, first_id: int
 ) -> list[_ArrowEnd]:
     spans, (senders, receivers) = trace.spans, trace.links[piece].T
-    departures, arrivals = spans["start"][senders] + 1, spans["end"][receivers] - 1
+    departures, arrivals = times.starts[senders] + _ARROW_INSET_NS, times.ends[receivers] - _ARROW_INSET_NS
     return [
         _ArrowEnd(phase, number, *place)
-        for phase, ends, times in (("s", senders, departures), ("f", receivers, arrivals))
-        for columns in [(spans["rank"][ends], track_of_span[ends], (times - origin) / 1000)]
+        for phase, ends, moments in (("s", senders, departures), ("f", receivers, arrivals))
+        for columns in [(spans["rank"][ends], track_of_span[ends], moments / 1000)]
         for number, place in enumerate(zip(*(column.tolist() for column in columns), strict=True), first_id)
     ]

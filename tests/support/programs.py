@@ -15,7 +15,7 @@ def require(found, what):
 
 
 @contextmanager
-def browser_page():
+def browser_page(**options):
     """Headless Chromium, which can resolve no name, and so reaches nothing beyond loopback."""
     require(find_spec("playwright") and (program := shutil.which("chromium")), "chromium on the PATH, and playwright")
     from playwright.sync_api import sync_playwright
@@ -23,4 +23,4 @@ def browser_page():
     flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=[*flags, "--no-proxy-server"])
-        yield browser.new_page(viewport={"width": 1500, "height": 700})
+        yield browser.new_page(viewport={"width": 1500, "height": 700}, **options)

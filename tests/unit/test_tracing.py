@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 import orch
 from orch.agents.trace_assembly import assemble
-from orch.analysis.chrome_trace import chrome_trace
 from orch.analysis.explanation import explain
 from orch.analysis.run_facts import gpu_warnings
 from orch.db.database import Database
@@ -186,25 +185,3 @@ def test_throttling_and_ecc_errors_are_warned_of():
     assert list(gpu_warnings(replace(run, telemetry=[calm]))) == []
     hot, faulty = gpu_warnings(replace(run, telemetry=[replace(calm, throttled_by=["heat"], ecc_errors=2)]))
     assert "throttled by heat" in hot and "2 ECC errors" in faulty
-
-
-@pytest.mark.parametrize("tick_ns", [1, 32, 100_000])
-def test_each_end_of_an_arrow_lies_inside_just_the_signal_or_the_wait(tick_ns):
-    """A viewer binds an end to the innermost span there. A coarse clock leaves many spans with no length."""
-    for family in ("put", "packets"):
-        trace = trace_of(FAMILIES[family], 4096, "cpu")
-        for edge in ("start", "end"):
-            trace.spans[edge] -= trace.spans[edge] % tick_ns
-        events = json.loads(b"".join(chrome_trace([(trace, [])], "")))["traceEvents"]
-        for phase, meant in zip("sf", trace.links.T, strict=True):
-            around = [
-                [
-                    span["args"]["correlation_id"]
-                    for span in events
-                    if span["ph"] == "X" and (span["pid"], span["tid"]) == (end["pid"], end["tid"])
-                    if span["ts"] - 5e-4 < end["ts"] < span["ts"] + span["dur"] + 5e-4
-                ]
-                for end in events
-                if end["ph"] == phase
-            ]
-            assert around and around == trace.spans["id"][meant, None].tolist()
