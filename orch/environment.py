@@ -10,6 +10,8 @@ from orch.errors import UsageError
 # These make NCCL load code, read more settings, or write a file of the submitter's choosing, as the service's user.
 _POWERFUL = re.compile(r"PLUGIN|_LIB|_PATH$|CONF_FILE|DUMP_FILE|DEBUG_FILE")
 _MOST_CHARACTERS = 4096
+# These can hold the database's password, so no process that orch starts inherits them.
+PASSWORD_VARIABLES = ("ORCH_DB_URL", "PGPASSWORD")
 
 
 def parse_variables(assignments: Iterable[str]) -> dict[str, str]:

@@ -38,6 +38,7 @@ def test_every_private_name_is_still_there():
     assert callable(import_module(ray_internals.RAY_COMMAND[-1]).main)
     programs = services.RAYLET_EXECUTABLE, services.GCS_SERVER_EXECUTABLE
     assert tuple(Path(program).name for program in programs) == ray_internals.VITAL_PROGRAMS
+    assert re.search(r"ConsolePopen\(\s*command,\s*env=", inspect.getsource(services.start_ray_process))
     assert ray_internals.nsight_environment({}).keys() <= RuntimeEnv.known_fields
     assert hasattr(_modify_class(AgentActor), "__ray_terminate__")
     assert "kwargs" in inspect.signature(JobSubmissionClient._do_request).parameters

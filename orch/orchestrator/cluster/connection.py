@@ -138,7 +138,7 @@ class Cluster:
                     include_dashboard=False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,
-                    **ray_internals.private_start_options(LOOPBACK, private.folder),
+                    **ray_internals.private_start_options(LOOPBACK, private.ray_files),
                 )
         except Exception as error:
             self._cleanup.close()

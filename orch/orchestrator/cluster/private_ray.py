@@ -1,4 +1,4 @@
-"""The conditions under which orch starts a Ray of its own: on loopback, and leaving nothing behind."""
+"""The conditions under which orch starts a Ray of its own: on loopback, in private, and leaving nothing behind."""
 
 import os
 import secrets
@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from orch import processes
-from orch.environment import environment
+from orch.environment import PASSWORD_VARIABLES, environment
 from orch.home import orch_home
 from orch.orchestrator.cluster import ray_internals
 from orch.ray_folders import ray_folder
@@ -22,12 +22,14 @@ OBJECT_STORE_BYTES = 512 << 20
 
 class PrivateRay:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder = folder  # only its owner can enter it
+        # Ray opens the folder that it is given, and all that it makes there, to every user. So it gets one inside.
+        self.ray_files = folder / "ray"
         self.processes: set[psutil.Process] = set()
 
     @contextmanager
     def starting(self) -> Iterator[None]:
-        """Ray processes started inside get a private home, and are ended on the way out of `private_ray`."""
+        """Ray processes started inside get a private home and no password, and end with `private_ray`."""
         (self.folder / ray_internals.BOOTSTRAP_FILE).write_text("{}\n")
         variables = {
             "HOME": str(self.folder),
@@ -40,7 +42,7 @@ class PrivateRay:
         }
         before = psutil.Process().children()
         try:
-            with environment(variables), ray_internals.loopback_only():
+            with environment(variables), ray_internals.loopback_only(), ray_internals.withholding(PASSWORD_VARIABLES):
                 yield
         finally:
             self.processes |= set(psutil.Process().children()).difference(before)

@@ -3,12 +3,12 @@
 import functools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private.state import available_resources_per_node
 from ray._private.worker import get_dashboard_url, global_worker
 from ray._raylet import AuthenticationTokenLoader
@@ -71,6 +71,21 @@ def loopback_only() -> Iterator[None]:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+@contextmanager
+def withholding(names: Collection[str]) -> Iterator[None]:
+    """Keeps these variables from the processes that Ray starts. Unsetting them would hide them from other threads."""
+    popen = services.ConsolePopen
+
+    def start(command: list[str], *, env: dict[str, str], **options: Any) -> Any:
+        return popen(command, env={name: value for name, value in env.items() if name not in names}, **options)
+
+    services.ConsolePopen = start
+    try:
+        yield
+    finally:
+        services.ConsolePopen = popen
 
 
 def private_start_options(address: str, folder: Path) -> dict[str, str]:

@@ -6,7 +6,6 @@ import secrets
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
 import msgspec
 
@@ -50,11 +49,6 @@ class ServiceFolder:
         self.failure = self.path / "failure"  # why the keeper or a dispatcher last gave up
         self.remains = self.path / "remains.json"
         self.config = self.path / "config.json"
-
-    def create(self) -> Self:
-        self.path.mkdir(parents=True, exist_ok=True)
-        self.path.chmod(0o700)
-        return self
 
     def write_config(self, config: Config) -> None:
         _write_private(self.config, msgspec.json.encode(config))

@@ -15,21 +15,23 @@ from filelock import FileLock
 from orch import processes
 from orch.db.database import Database
 from orch.db.service import live_service
+from orch.environment import PASSWORD_VARIABLES
 from orch.errors import ResourceError, UsageError
+from orch.home import private_folder
 from orch.orchestrator.service.config import Config, Remains, ServiceFolder
 from orch.records import Service
 
 _START_SECONDS = 180
 _STOP_SECONDS = 90
 _CENSUS_LAG_SECONDS = 60  # at most, between a keeper's last list of its processes and its death
-# The first would show the password in every Ray process's environment. The others would redirect Ray's clients.
-_WITHHELD = ("ORCH_DB_URL", "PGPASSWORD", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
+_WITHHELD = (*PASSWORD_VARIABLES, "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")  # the last two would redirect Ray's clients
 
 
 @contextmanager
 def _locked(folder: ServiceFolder) -> Iterator[None]:
     try:
-        with FileLock(folder.create().lock):
+        private_folder(folder.path.name)
+        with FileLock(folder.lock):
             yield
     except OSError as error:
         raise ResourceError(

@@ -106,7 +106,7 @@ class Keeper:
             "metrics-export-port": metrics,
             "num-gpus": nvml.visible_gpu_count(),
             "object-store-memory": OBJECT_STORE_BYTES,
-            "temp-dir": private.folder,
+            "temp-dir": private.ray_files,
             "include-dashboard": "true",
             "include-log-monitor": "false",  # it only streams logs to drivers, and orch's take none
             # Fixed ports would collide with another Ray on this machine.
