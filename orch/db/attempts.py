@@ -1,14 +1,20 @@
 """Starts and ends runs from outside their runners. Each call is one transaction, and does nothing if a rival won."""
 
+import time
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from orch.db import transitions
 from orch.db.database import Database
-from orch.db.tables import attempts, runs
+from orch.db.tables import attempts
 from orch.errors import DatabaseError
-from orch.records import UNFINISHED, AttemptKey, Seats, State
+from orch.records import AttemptKey, Seats, State
+
+LAST_CALL_SECONDS = 3  # a runner tries to report every second
+_READER_PATIENCE_SECONDS = 2
 
 
 def claim_run(database: Database, run_id: int, backend: str, seats: Seats, job: str) -> AttemptKey | None:
@@ -40,33 +46,71 @@ def refuse_queued(database: Database, run_id: int, error: str) -> None:
 
 def end_run(database: Database, run_id: int, state: State, cause: str) -> None:
     """Whether it is queued or running. A runner stops when it next finds its attempt closed."""
-    open_attempt = sa.select(attempts.c.number).where(attempts.c.run_id == run_id, attempts.c.finished_at.is_(None))
-    while True:
-        with database.transaction() as connection:
-            if connection.scalar(sa.select(runs.c.state).where(runs.c.id == run_id)) not in UNFINISHED:
-                return
-            if number := connection.scalar(open_attempt):
-                transitions.finish_attempt(connection, AttemptKey(run_id, number), state, cause)
-            else:
-                transitions.finish_run(connection, run_id, "queued", state, cause)
+    with database.transaction() as connection:
+        transitions.end_run(connection, run_id, state, cause)
+
+
+def cancel_runs(database: Database, run_ids: Iterable[int], cause: str) -> None:
+    """Cancels all of them at once, so that none can start in the room that another has left."""
+    with database.transaction() as connection:
+        for run_id in sorted(run_ids):  # in one order, so that two commands cannot deadlock
+            transitions.end_run(connection, run_id, "cancelled", cause)
+
+
+class OpenAttempt(NamedTuple):
+    key: AttemptKey
+    job: str | None
+    process: str | None  # its runner, once that has begun
+    is_silent: bool  # for longer than its lease
+
+    @property
+    def runner_lives(self) -> bool | None:
+        """None if its runner has not begun, or is not on this machine."""
+        from orch import processes
+
+        return bool(processes.find(self.process)) if self.process and processes.is_local(self.process) else None
+
+
+def open_attempts(database: Database, connection: sa.Connection) -> list[OpenAttempt]:
+    columns = attempts.c.run_id, attempts.c.number, attempts.c.job, attempts.c.process
+    query = sa.select(*columns, database.has_lapsed(attempts.c.heartbeat).label("lapsed"))
+    rows = connection.execute(query.where(attempts.c.finished_at.is_(None)).order_by(attempts.c.run_id))
+    return [OpenAttempt(AttemptKey(row.run_id, row.number), row.job, row.process, row.lapsed) for row in rows]
 
 
 def reap(database: Database) -> None:
     """Ends the attempts whose runners have died. Every reader does this, so it needs no dispatcher."""
-    columns = attempts.c.run_id, attempts.c.number, attempts.c.process, attempts.c.job
-    query = sa.select(*columns, database.has_lapsed(attempts.c.heartbeat).label("lapsed"))
     with database.transaction() as connection:
-        rows = connection.execute(query.where(attempts.c.finished_at.is_(None))).all()
-    for row in rows:
-        from orch import processes
-
+        found = open_attempts(database, connection)
+    killed, silent = [], []
+    for attempt in found:
         # A Job's process also dies when the Job is stopped, which only the dispatcher can tell from a fault.
-        if row.process and not row.job and processes.is_local(row.process):
-            cause = None if processes.find(row.process) else "The command that ran it was killed."
-        else:
-            cause = "Its runner stopped reporting, or its machine went down." if row.lapsed else None
-        if cause:
-            has_begun = bool(row.process or not row.job)
-            # A reader may lack the right or the space to write.
-            with suppress(DatabaseError):
-                lose_attempt(database, AttemptKey(row.run_id, row.number), cause, faulted=has_begun)
+        lives = None if attempt.job else attempt.runner_lives
+        if lives is False:
+            killed.append(attempt)
+        elif lives is None and attempt.is_silent:
+            silent.append(attempt)
+    with suppress(DatabaseError):  # a reader may lack the right, the space or the lock to write
+        for attempt in killed:
+            _give_up(database, attempt, "The command that ran it was killed.")
+        for attempt in _still_silent(database, silent):
+            _give_up(database, attempt, "Its runner stopped reporting, or its machine went down.")
+
+
+def _still_silent(database: Database, silent: list[OpenAttempt]) -> list[OpenAttempt]:
+    """Gives runners time to report, in case a lock or a full disk that has only just gone was all that kept them."""
+    if not silent:
+        return []
+    with database.transaction(_READER_PATIENCE_SECONDS) as connection:
+        for attempt in silent:  # a harmless change, which shows that the runner could write its heartbeat now
+            ageing = attempts.update().values(heartbeat=attempts.c.heartbeat - 1)
+            connection.execute(ageing.where(transitions.is_open(attempt.key)))
+    time.sleep(LAST_CALL_SECONDS)
+    with database.transaction() as connection:
+        return [attempt for attempt in open_attempts(database, connection) if attempt in silent]
+
+
+def _give_up(database: Database, attempt: OpenAttempt, cause: str) -> None:
+    has_begun = bool(attempt.process or not attempt.job)
+    with database.transaction(_READER_PATIENCE_SECONDS) as connection:
+        transitions.lose_attempt(connection, attempt.key, cause, faulted=has_begun)

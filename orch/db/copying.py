@@ -2,11 +2,12 @@
 
 import sqlalchemy as sa
 
-from orch.db import tables
-from orch.db.attempts import reap
+from orch.db import tables, transitions
+from orch.db.attempts import open_attempts, reap
 from orch.db.database import Database
 from orch.db.service import live_service
 from orch.errors import UsageError
+from orch.records import AttemptKey
 
 _COPIED = [table for table in tables.metadata.sorted_tables if table is not tables.service]
 _ROWS_AT_ONCE = 2000
@@ -24,13 +25,24 @@ def copy_history(source: Database, target: Database) -> dict[str, int]:
     with target.transaction() as writing, source.reading("A stored value", "Prune its run first") as reading:
         reading.exec_driver_sql("BEGIN" if source.is_sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         writing.exec_driver_sql("BEGIN IMMEDIATE" if target.is_sqlite else "LOCK TABLE plans, runs IN EXCLUSIVE MODE")
-        if running := reading.scalar(sa.select(tables.runs.c.id).where(tables.runs.c.state == "running").limit(1)):
-            raise UsageError(f"Run {running} is still running. Wait for it, or cancel it.")
+        abandoned = _abandoned_attempts(source, reading)
         if any(writing.scalar(sa.select(1).select_from(table).limit(1)) for table in _COPIED):
             raise UsageError(f"{target.name} is not empty, and was left as it is. Name a new database.")
         counts = {table.name: _copy_rows(table, reading, writing) for table in _COPIED}
         _continue_ids(target, writing, _last_run_id(source, reading))
+        for key in abandoned:
+            transitions.lose_attempt(writing, key, "Its runner had died when the history was copied.", faulted=False)
     return counts
+
+
+def _abandoned_attempts(source: Database, reading: sa.Connection) -> list[AttemptKey]:
+    """Returns the open attempts, which must all be dead. On a full disk, nobody could record that they had ended."""
+    found = open_attempts(source, reading)
+    for attempt in found:
+        lives = attempt.runner_lives
+        if lives or (lives is None and not attempt.is_silent):
+            raise UsageError(f"Run {attempt.key.run_id} is still running. Wait for it, or cancel it.")
+    return [attempt.key for attempt in found]
 
 
 def _copy_rows(table: sa.Table, reading: sa.Connection, writing: sa.Connection) -> int:

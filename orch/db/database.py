@@ -1,12 +1,13 @@
 """Opens a database, brings its schema up to date, and owns its transactions."""
 
 import logging
-import os
+import math
 import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from zipfile import BadZipFile
 import msgspec
 import sqlalchemy as sa
 
+from orch.db import sqlite_file
 from orch.db.location import Location, public_name, resolve
 from orch.db.tables import REVISION
 from orch.errors import DamagedError, DatabaseError, OutageError
@@ -23,8 +25,6 @@ T = TypeVar("T")
 _logger = logging.getLogger(__name__)
 LARGEST_INTEGER = 2**31 - 1
 LEASE_SECONDS = 60  # a process that has been silent for this long counts as dead
-_BUSY_SECONDS = 60
-_SWITCH_MILLISECONDS = 200
 _OUTAGE_SECONDS = 120
 _SERVER_LIMITS = {"connect_timeout": 10, "tcp_user_timeout": 30_000, "keepalives_idle": 10}
 _MIGRATION_LOCK = int.from_bytes(b"orch")
@@ -46,7 +46,7 @@ class Database:
         url = resolve(location)
         self.name, self.is_sqlite = public_name(url), url.drivername == "sqlite"
         self.secret_url = url.render_as_string(hide_password=False)
-        self._engine = self._open_file(url) if self.is_sqlite else self._open_server(url)
+        self._engine = self._open_file(Path(self.name)) if self.is_sqlite else self._open_server(url)
         weakref.finalize(self, self._engine.dispose)
         with self.transaction() as connection:
             if _revision(connection) != REVISION:
@@ -54,22 +54,17 @@ class Database:
         if self.is_sqlite:
             self._use_write_ahead_log()
 
-    def _open_file(self, url: sa.URL) -> sa.Engine:
+    def _open_file(self, path: Path) -> sa.Engine:
         try:
-            Path(self.name).parent.mkdir(parents=True, exist_ok=True)
+            sqlite_file.prepare(path)
         except OSError as error:
             raise self._failure(error.strerror) from None
-        path = Path(self.name)
-        is_frozen = not os.access(path.parent, os.W_OK, effective_ids=True) and not Path(f"{path}-wal").exists()
-        if is_frozen and path.exists():  # even a reader would otherwise have to create the log beside it
-            url = url.set(database=path.as_uri(), query={"uri": "true", "immutable": "1"})
-        # No pool: the file may be restored from a backup between two transactions.
-        return sa.create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, poolclass=sa.NullPool)
+        # No pool: between two transactions, the file may be restored from a backup, or a full disk may get room.
+        return sa.create_engine("sqlite://", creator=partial(sqlite_file.connect, path), poolclass=sa.NullPool)
 
     def _use_write_ahead_log(self) -> None:
         """With it, no reader holds up a writer. The file remembers this, so if it is busy a later command does it."""
-        with suppress(DatabaseError), self.transaction() as connection:
-            connection.exec_driver_sql(f"PRAGMA busy_timeout = {_SWITCH_MILLISECONDS}")
+        with suppress(DatabaseError), self.transaction(patience_s=0) as connection:
             connection.exec_driver_sql("PRAGMA journal_mode = WAL")
 
     def _open_server(self, url: sa.URL) -> sa.Engine:
@@ -80,6 +75,8 @@ class Database:
             raise DatabaseError(
                 f'{self.name} needs psycopg. In orch\'s source folder, run pip install ".[postgres]".'
             ) from None
+        except sa.exc.ArgumentError as error:  # such as a port that is no number
+            raise self._failure(error) from None
 
     def _failure(self, cause: object, kind: type[DatabaseError] = DatabaseError) -> DatabaseError:
         suspects = (
@@ -94,12 +91,16 @@ class Database:
         )
 
     @contextmanager
-    def transaction(self) -> Iterator[sa.Connection]:
+    def transaction(self, patience_s: float = math.inf) -> Iterator[sa.Connection]:
+        """A write waits for as long as another process holds a lock, or on SQLite for at most `patience_s`."""
         try:
             with self._engine.begin() as connection:
+                if isinstance(driver := connection.connection.driver_connection, sqlite_file.WaitingConnection):
+                    driver.patience_s = patience_s
                 yield connection
         except sa.exc.DBAPIError as error:
-            raise self._failure(error.orig, OutageError if self.is_outage(error) else DatabaseError) from None
+            cause = sqlite_file.explain(error.orig) if self.is_sqlite else error.orig
+            raise self._failure(cause, OutageError if self.is_outage(error) else DatabaseError) from None
 
     @contextmanager
     def reading(self, what: str, advice: str = "Restore a backup") -> Iterator[sa.Connection]:

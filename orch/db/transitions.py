@@ -16,7 +16,7 @@ from orch.db.database import Database
 from orch.db.tables import attempts, journal, runs
 from orch.journal_entry import Entry
 from orch.phrases import counted, method_of
-from orch.records import AttemptKey, Seats, State
+from orch.records import UNFINISHED, AttemptKey, Seats, State
 
 
 def is_open(key: AttemptKey) -> sa.ColumnElement[bool]:
@@ -82,6 +82,17 @@ def finish_run(connection: sa.Connection, run_id: int, was: State, state: State,
 def finish_attempt(connection: sa.Connection, key: AttemptKey, state: State, cause: str | None = None) -> None:
     if _close(connection, key, cause):
         finish_run(connection, key.run_id, "running", state, cause)
+
+
+def end_run(connection: sa.Connection, run_id: int, state: State, cause: str) -> None:
+    """Ends a run that is queued or running. If a rival starts it or queues it again meanwhile, this tries again."""
+    open_attempt = (attempts.c.run_id == runs.c.id) & attempts.c.finished_at.is_(None)
+    standing = sa.select(runs.c.state, attempts.c.number).outerjoin_from(runs, attempts, open_attempt)
+    while (run := connection.execute(standing.where(runs.c.id == run_id)).first()) and run.state in UNFINISHED:
+        if run.number:
+            finish_attempt(connection, AttemptKey(run_id, run.number), state, cause)
+        else:
+            finish_run(connection, run_id, run.state, state, cause)
 
 
 def lose_attempt(

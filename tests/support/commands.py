@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from unittest import mock
 
 from orch.cli import app
@@ -15,6 +15,23 @@ from orch.cli import app
 
 def command(*arguments):
     return [sys.executable, "-m", "orch", *map(str, arguments)]
+
+
+@contextmanager
+def in_foreground(arguments, **options):
+    """Starts a process that takes signals as under a terminal. A shell's background jobs would ignore some."""
+
+    def restore_signals():
+        for stop in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(stop, signal.SIG_DFL)
+
+    with subprocess.Popen(
+        arguments, text=True, start_new_session=True, preexec_fn=restore_signals, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def _checked(done, status):
@@ -34,7 +51,7 @@ def cli(*arguments, status=0, **environment):
         restore.enter_context(mock.patch.dict(os.environ, environment))
         restore.enter_context(mock.patch.multiple(logger, handlers=[], propagate=True))
         restore.callback(logger.setLevel, logger.level)
-        for stop in (signal.SIGTERM, signal.SIGHUP):
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             restore.callback(signal.signal, stop, signal.getsignal(stop))
         out, err = (restore.enter_context(redirect(io.StringIO())) for redirect in (redirect_stdout, redirect_stderr))
         returned = app.run(list(map(str, arguments)))
