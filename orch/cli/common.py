@@ -13,6 +13,7 @@ import typer
 
 from orch.cli.output import notice
 from orch.errors import OrchError, UsageError
+from orch.orchestrator.interrupts import STOP_SIGNALS, InterruptHandler
 
 T = TypeVar("T")
 INTERRUPTED = 130
@@ -76,6 +77,8 @@ def with_globals(function: Callable[..., int | None]) -> Callable[..., None]:
         for name in vars(Globals()):
             if value := arguments.pop(name):
                 setattr(options, name, value)
+            elif value == "":  # as an unset shell variable gives. The default is not what was meant
+                raise UsageError(f"--{name} is empty. Give it a value, or leave it out.")
         logger = logging.getLogger("orch")
         logger.handlers, logger.propagate = [_NoticeHandler()], False
         levels = (logging.WARNING, logging.INFO, logging.DEBUG)
@@ -114,6 +117,7 @@ def require_one_format(as_json: bool, as_csv: bool) -> None:
 
 def cancel_on_termination() -> None:
     """A scheduler's SIGTERM or a closed terminal then ends the work as Ctrl-C does."""
-    for stop in (signal.SIGTERM, signal.SIGHUP):
+    handler = InterruptHandler()
+    for stop in STOP_SIGNALS:
         if signal.getsignal(stop) is not signal.SIG_IGN:
-            signal.signal(stop, signal.default_int_handler)
+            signal.signal(stop, handler)

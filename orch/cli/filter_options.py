@@ -35,7 +35,7 @@ class FilterOptions:
     def filters(self) -> "Filters":
         from orch.db.filters import Filters
 
-        return Filters(**vars(self))
+        return Filters(**vars(self)).checked()
 
 
 Filtered = Annotated[FilterOptions, OptionGroup.of(FilterOptions)]

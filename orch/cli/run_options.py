@@ -20,13 +20,13 @@ def _sizes(
     last: Annotated[str | None, typer.Option("-e", "--maxbytes", metavar="S", help="A sweep's last size.")] = None,
     step: Annotated[float | None, typer.Option("-f", "--stepfactor", metavar="F", help="Its step. Default: 2.")] = None,
 ) -> list[int]:
-    listed, bound = [parse_size(each) for each in size or ()], last or first
-    if step is not None and not bound:
+    listed, bound = [parse_size(each) for each in size or ()], first if last is None else last
+    if step is not None and bound is None:
         raise UsageError("-f is the step of a sweep. Give its ends too, as in -b 1K -e 1G.")
-    if not bound:
+    if bound is None:
         return listed
     end = parse_size(bound)
-    return listed + size_sweep(parse_size(first) if first else min(1024, end), end, 2 if step is None else step)
+    return listed + size_sweep(min(1024, end) if first is None else parse_size(first), end, 2 if step is None else step)
 
 
 def _parameter(name: str, defaults: Settings) -> inspect.Parameter:

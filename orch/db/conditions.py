@@ -50,6 +50,11 @@ def conditions_of(filters: Filters) -> list[sa.ColumnElement[bool]]:
     return found
 
 
+def conditions_for_change(filters: Filters) -> list[sa.ColumnElement[bool]]:
+    """A run with no user is listed for every user, since it may be theirs. That is no ground to cancel or remove it."""
+    return conditions_of(filters) + ([] if filters.user is None else [runs.c.user.is_not(None)])
+
+
 def _plan_conditions(filters: Filters) -> list[sa.ColumnElement[bool]]:
     found: list[sa.ColumnElement[bool]] = []
     if filters.plan is not None:

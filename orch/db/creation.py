@@ -25,6 +25,7 @@ class NewRun(NamedTuple):
     report: Report | None = None
     kind: str = "plan"
     user: str | None = None  # by default, whoever runs this process
+    created_at: datetime | None = None  # by default, when it is stored
 
 
 class Finished(NamedTuple):
@@ -61,7 +62,7 @@ def _row_of(new: NewRun) -> dict[str, Any]:
 
 def _insert(database: Database, connection: sa.Connection, new: NewRun, **values: Any) -> int:
     store_plan(database, connection, new.subject)
-    row = _row_of(new) | {"created_at": datetime.now(UTC)} | values
+    row = _row_of(new) | {"created_at": new.created_at or datetime.now(UTC)} | values
     run_id: int = connection.execute(tables.runs.insert().values(row).returning(tables.runs.c.id)).scalar_one()
     insert_for_run(database, connection, tables.tags, run_id, [{"tag": tag} for tag in new.tags])
     return run_id
@@ -84,6 +85,18 @@ def create_started(database: Database, new: NewRun, backend: str, process: str) 
         key = start_attempt(database, connection, _insert(database, connection, new), backend, process=process)
     assert key
     return key
+
+
+def find_created(database: Database, new: NewRun) -> list[int]:
+    """Returns the id that `new` was stored under, or none. It must have been given its `created_at`."""
+    runs = tables.runs
+    query = sa.select(runs.c.id).where(
+        runs.c.created_at == new.created_at,
+        runs.c.plan_digest == new.subject.digest,
+        runs.c.user == (new.user or current_user()),
+    )
+    with database.transaction() as connection:
+        return list(connection.scalars(query))
 
 
 def store_finished(

@@ -51,7 +51,7 @@ def runs(
 ) -> list[Run]:
     """Stored runs, newest first. `plan` is a name, or at least the first 8 digits of a digest."""
     filters = Filters(plan, collective, ranks, backend, gpu, host, state, tag, since, until, kind, id, user)
-    return list(select_runs(Database(db), filters, limit))
+    return list(select_runs(Database(db), filters.checked(), limit))
 
 
 def find_run_id(database: Database, reference: RunLike) -> int:
@@ -72,8 +72,8 @@ def find_run_id(database: Database, reference: RunLike) -> int:
     if ids := select_ids(database, filters, None if filters.tag else 1):
         if len(ids) > 1:
             logging.getLogger(__name__).warning(
-                "notice: %d runs have the tag %r, and this is only the newest, run %d. 'orch report --tag' and "
-                "'orch compare --tags' take them all.",
+                "notice: %d runs have the tag %r, and this is only the newest, run %d. 'orch cancel --tag', "
+                "'orch report --tag' and 'orch compare --tags' take them all.",
                 *(len(ids), text, ids[0]),
             )
         return ids[0]

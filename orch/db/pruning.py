@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from orch.db import tables
-from orch.db.conditions import conditions_of
+from orch.db.conditions import conditions_for_change
 from orch.db.database import Database
 from orch.db.filters import Filters
 from orch.db.tables import runs, tags, traces
@@ -24,7 +24,7 @@ class Selection(NamedTuple):
 
 
 def select_prunable(database: Database, filters: Filters, only_traces: bool, with_tagged: bool) -> Selection:
-    conditions = [*conditions_of(filters), runs.c.state.not_in(UNFINISHED)]
+    conditions = [*conditions_for_change(filters), runs.c.state.not_in(UNFINISHED)]
     if only_traces:
         conditions.append(runs.c.id.in_(sa.select(traces.c.run_id)))
     is_named = filters.tag is not None or filters.id is not None

@@ -10,11 +10,13 @@ import msgspec
 import sqlalchemy as sa
 from msgspec import Meta, Struct
 
+from orch.db.conditions import conditions_for_change
 from orch.db.database import LARGEST_INTEGER, Database, reading_runs, records, salvage
+from orch.db.filters import Filters
 from orch.db.history import OnDamage
 from orch.db.tables import attempts, plans, results, runs
 from orch.errors import DamagedError, UsageError
-from orch.records import AttemptKey, State
+from orch.records import UNFINISHED, AttemptKey, State
 from orch.settings import Settings, require_within_limits
 
 
@@ -88,6 +90,13 @@ def queued_runs(database: Database, on_damage: OnDamage = lambda *_: None) -> li
 
 def running_runs(database: Database, on_damage: OnDamage = lambda *_: None) -> list[RunningRun]:
     return sorted(_read(database, _RUNNING, list[RunningRun], on_damage), key=lambda run: run.id)
+
+
+def unfinished_runs(database: Database, filters: Filters) -> dict[int, str | None]:
+    """Returns the user of each queued or running run that passes the filters, by its id, oldest first."""
+    query = sa.select(runs.c.id, runs.c.user).where(runs.c.state.in_(UNFINISHED), *conditions_for_change(filters))
+    with database.transaction() as connection:
+        return {run.id: run.user for run in connection.execute(query.order_by(runs.c.id))}
 
 
 def queue_mark(database: Database) -> QueueMark:

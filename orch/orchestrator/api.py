@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from orch.db.attempts import end_run
 from orch.db.database import Database
-from orch.db.history import RunLike, find_run, find_run_id
+from orch.db.history import RunLike, find_run_id
 from orch.db.location import Location
 from orch.errors import UsageError
 from orch.loading.choices import PlanChoices
 from orch.loading.naming import PlanLike
+from orch.orchestrator.cancelling import cancel_named
 from orch.orchestrator.following import deadline_after, follow
 from orch.orchestrator.submitter import Submitter, Watcher
 from orch.orchestrator.work.collective_run import run_of
@@ -51,12 +51,9 @@ def wait(run: RunLike, *, timeout: float | None = None, db: Location = None) -> 
     return follow(database, find_run_id(database, run), lambda _: None, deadline)
 
 
-def cancel(run: RunLike, *, db: Location = None) -> Run:
-    """Returns the run, which is left as it was if it had already finished."""
-    database = Database(db)
-    run_id = find_run_id(database, run)
-    end_run(database, run_id, "cancelled", "It was cancelled on request.")
-    return find_run(database, run_id)
+def cancel(run: RunLike, *, force: bool = False, db: Location = None) -> Run:
+    """Returns the run, which is left as it was if it had already finished. Another user's run needs `force`."""
+    return cancel_named(Database(db), run, force)
 
 
 def tune(

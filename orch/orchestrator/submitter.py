@@ -5,14 +5,15 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from orch import processes
-from orch.db.attempts import end_run
-from orch.db.creation import NewRun, create_queued, create_refused, create_started
-from orch.db.database import Database
+from orch.db.attempts import cancel_runs
+from orch.db.creation import NewRun, create_queued, create_refused, create_started, find_created
+from orch.db.database import Database, patiently
 from orch.db.history import find_run
 from orch.db.location import Location
 from orch.db.recording import RunWriter
@@ -22,8 +23,10 @@ from orch.environment import require_allowed
 from orch.errors import TooFewNodesError, UsageError
 from orch.journal_entry import Entry, log_entry
 from orch.orchestrator.following import EventRelay, follow
+from orch.orchestrator.interrupts import one_interrupt
 from orch.orchestrator.placement import Placement, demand_for, place
 from orch.orchestrator.work.interface import Work
+from orch.phrases import first_few
 from orch.plans.checker.verdict import refusal
 from orch.records import Run
 from orch.settings import Settings
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
     from orch.orchestrator.cluster.connection import Cluster
 
 _logger = logging.getLogger(__name__)
+_RUNS_NAMED = 10
 
 
 class Watcher:
@@ -60,6 +64,7 @@ class Submitter:
             self._service = None
         self.queues = detach or bool(self._service)
         self._unreported: list[int] = []
+        self._being_stored: NewRun | None = None
         self._cleanup = ExitStack()
 
     def _wants_another_cluster(self) -> bool:
@@ -71,15 +76,28 @@ class Submitter:
         return bool(address) and address not in ("auto", self._service.joined, self._service.address)
 
     def __enter__(self) -> Self:
+        self._cleanup.enter_context(one_interrupt())
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         with self._cleanup:
             if isinstance(error, (KeyboardInterrupt, SystemExit)) and not self._detach:
-                for run_id in reversed(self._unreported):
-                    end_run(self.database, run_id, "cancelled", "Its command was interrupted.")
+                self._cancel_unreported()
                 for run_id in self._unreported:
                     self._watcher.ended(find_run(self.database, run_id))
+
+    def _cancel_unreported(self) -> None:
+        try:
+            # The interrupt may have come after a run was committed, and before its id was returned.
+            if new := self._being_stored:
+                self._unreported = sorted({*self._unreported, *patiently(lambda: find_created(self.database, new))})
+            if self._unreported:
+                patiently(lambda: cancel_runs(self.database, self._unreported, "Its command was interrupted."))
+        except BaseException:
+            if self.queues and self._unreported:
+                runs = first_few(self._unreported, _RUNS_NAMED)
+                _logger.error("These runs were not cancelled, and go on: %s. Use 'orch cancel'.", runs)
+            raise
 
     @cached_property
     def _cluster(self) -> "Cluster":
@@ -103,15 +121,20 @@ class Submitter:
         require_allowed(work.settings.env, self._service.allowed_env if self._service else ())
         new = NewRun(work.subject, work.settings, tags, work.vet(), work.kind)
         if new.report and new.report.verdict == "error":
-            return self._track(create_refused(self.database, new, refusal(new.report)))
+            return self._track(create_refused(self.database, self._about_to_store(new), refusal(new.report)))
         if self.queues and not self._service:
             return self._queue(new, None)
         if placement := self.place(new.subject.ranks, new.settings):
             work.require_fit(placement)
         return self._run_here(work, new, placement) if placement and not self.queues else self._queue(new, placement)
 
+    def _about_to_store(self, new: NewRun) -> NewRun:
+        self._being_stored = new._replace(created_at=datetime.now(UTC))
+        return self._being_stored
+
     def _track(self, run_id: int) -> int:
         self._unreported.append(run_id)
+        self._being_stored = None
         return run_id
 
     def _run_here(self, work: Work, new: NewRun, placement: Placement) -> int:
@@ -119,7 +142,7 @@ class Submitter:
 
         if new.settings.nsys:
             prepare_profiling(new.settings.nsys, self._cluster.owned)
-        key = create_started(self.database, new, placement.backend, processes.identify())
+        key = create_started(self.database, self._about_to_store(new), placement.backend, processes.identify())
         self._track(key.run_id)
         conduct(RunWriter(self.database, key), self._cluster, self._watcher.hear, work)
         return key.run_id
@@ -130,7 +153,7 @@ class Submitter:
             str(Path.cwd()) if new.settings.callbacks else None,
             () if self._detach else tuple(filter(events.subscribed, events.DOMAINS)),
         )
-        run_id = self._track(create_queued(self.database, new, request))
+        run_id = self._track(create_queued(self.database, self._about_to_store(new), request))
         if not self._service:
             _logger.warning("No service is up, so run %d waits for 'orch up'.", run_id)
         elif not placement:

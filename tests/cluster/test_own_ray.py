@@ -13,7 +13,7 @@ import pytest
 
 import orch
 from orch import processes
-from tests.support.commands import cli, cli_json, cli_process, command
+from tests.support.commands import cli, cli_json, cli_process, command, in_foreground
 from tests.support.samples import EXAMPLES, FAMILIES
 from tests.support.servers import eventually
 
@@ -57,9 +57,7 @@ def test_a_command_that_is_stopped_while_ray_starts_leaves_no_folder_for_long(sa
 def test_an_interrupted_run_is_cancelled_with_its_finished_sizes_and_leaves_no_process(saved, stop):
     sizes = ["--size", "1K", "--size", "64M", "--iters", "50"]
     arguments = command("submit", saved(FAMILIES["reduce"]), *sizes)
-    # A shell's background jobs ignore Ctrl-C, and pass that on to their children.
-    in_foreground = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, env=os.environ | NO_GPU, **in_foreground) as process:
+    with in_foreground(arguments, stderr=subprocess.PIPE, env=os.environ | NO_GPU) as process:
         while not (orch.runs() and orch.runs()[0].results):
             assert process.poll() is None
             time.sleep(0.1)
@@ -68,9 +66,11 @@ def test_an_interrupted_run_is_cancelled_with_its_finished_sizes_and_leaves_no_p
         for each in started:
             with suppress(psutil.NoSuchProcess):
                 peers |= {connection.raddr.ip for connection in each.net_connections() if connection.raddr}
-        # A terminal sends Ctrl-C to the whole process group.
-        (os.killpg if stop is signal.SIGINT else os.kill)(process.pid, stop)
-        assert b"Traceback" not in process.communicate()[1]
+        # A terminal sends Ctrl-C to the whole process group. Further presses must not cut the clearing up short.
+        for _ in range(5):
+            (os.killpg if stop is signal.SIGINT else os.kill)(process.pid, stop)
+            time.sleep(0.01)
+        assert "Traceback" not in process.communicate()[1]
     (run,) = orch.runs()
     assert (process.returncode, run.state, [result.size_bytes for result in run.results]) == (130, "cancelled", [1024])
     assert peers <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"} and len(started) > 3

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orch.cli.common import Json, RunReference, RunReferences, for_each, options
-from orch.cli.output import print_json, say
+from orch.cli.filter_options import Filtered, FilterOptions
+from orch.cli.output import notice, print_json, say
 from orch.cli.views.run import RunPrinter
+from orch.errors import UsageError
 
 if TYPE_CHECKING:
     from orch.journal_entry import Entry
+    from orch.records import Run
 
 
 def wait(
@@ -39,23 +42,46 @@ def wait(
     return max(unknown, for_each(ids, wait_for))
 
 
-def cancel(runs: RunReferences, as_json: Json = False) -> int:
-    """Cancel queued or running runs. Their finished sizes are kept.
+def cancel(
+    chosen: Filtered,
+    runs: Annotated[list[str] | None, typer.Argument(metavar="[RUN...]", help="Runs' ids, tags, or 'last'.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Cancel other users' runs too.")] = False,
+    as_json: Json = False,
+) -> int:
+    """Cancel the runs that you name, or all queued and running ones that pass the filters. Finished sizes are kept.
 
     \b
-    Example:
+    Examples:
       orch cancel last
+      orch cancel --tag sweep
+      orch cancel --user "$USER" --state queued
+      orch cancel 12 --force
     """
-    from orch.orchestrator import api
+    from orch.db.database import Database
+    from orch.db.history import read_runs
+    from orch.orchestrator.cancelling import cancel_matching, cancel_named
 
-    def cancel_one(reference: str) -> None:
-        run = api.cancel(reference, db=options.db)
+    filters = chosen.filters()
+    if bool(runs) == (chosen != FilterOptions()):
+        raise UsageError("Name runs, as in 'orch cancel last', or give filters, as in 'orch cancel --tag T'. Not both.")
+    database = Database(options.db)
+
+    def print_outcome(run: "Run") -> None:
         if as_json:
             print_json(run)
         else:
             say(f"Run {run.id} is cancelled." if run.state == "cancelled" else f"Run {run.id} had already {run.state}.")
 
-    return for_each(runs, cancel_one)
+    if runs:
+        return for_each(runs, lambda run: print_outcome(cancel_named(database, run, force)))
+    cancelled, refusal = cancel_matching(database, filters, force)
+    for run in read_runs(database, cancelled[::-1]):
+        print_outcome(run)
+    if refusal:
+        raise refusal
+    if not cancelled:
+        notice("No queued or running run matches, so nothing was cancelled.")
+    return 0
 
 
 def logs(

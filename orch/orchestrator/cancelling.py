@@ -1,0 +1,45 @@
+"""Cancels runs on request. Another user's run is cancelled only with `force`."""
+
+from typing import NamedTuple
+
+from orch.db.attempts import cancel_runs
+from orch.db.database import Database
+from orch.db.filters import Filters
+from orch.db.history import RunLike, find_run, find_run_id
+from orch.db.queue import unfinished_runs
+from orch.errors import UsageError
+from orch.home import current_user
+from orch.phrases import first_few
+from orch.records import Run
+
+_MOST_NAMED = 5
+
+
+class Cancellation(NamedTuple):
+    cancelled: list[int]  # oldest first
+    refusal: UsageError | None  # about the other users' runs that were left alone
+
+
+def cancel_matching(database: Database, filters: Filters, force: bool) -> Cancellation:
+    """Cancels every queued or running run that passes the filters."""
+    caller, user_of = current_user(), unfinished_runs(database, filters)
+    # A run from before users were recorded may be anybody's.
+    spared = {} if force else {run_id: user for run_id, user in user_of.items() if user and user != caller}
+    cancelled = [run_id for run_id in user_of if run_id not in spared]
+    cancel_runs(database, cancelled, f"It was cancelled on request, by {caller}.")
+    return Cancellation(cancelled, _refusal(spared) if spared else None)
+
+
+def cancel_named(database: Database, reference: RunLike, force: bool) -> Run:
+    """Returns the run, which is left as it was if it had already finished."""
+    run_id = find_run_id(database, reference)
+    if refusal := cancel_matching(database, Filters(id=run_id), force).refusal:
+        raise refusal
+    return find_run(database, run_id)
+
+
+def _refusal(user_of: dict[int, str]) -> UsageError:
+    runs, users = first_few(list(user_of), _MOST_NAMED), first_few(sorted(set(user_of.values())), _MOST_NAMED)
+    if len(user_of) == 1:
+        return UsageError(f"Run {runs} belongs to {users}, so it goes on. Add --force to cancel it.")
+    return UsageError(f"Runs {runs} belong to {users}, so they go on. Add --force to cancel them.")
