@@ -6,19 +6,21 @@ import gc
 import io
 import sys
 
-from orch.cli.password import hide_password
+from orch.cli.password import hidden_arguments, masking_errors
+from orch.orchestrator.interrupts import ignore_interrupts
 
 _ALLOCATIONS_PER_COLLECTION = 500_000
 
 
 def main() -> None:
-    hide_password()
+    arguments = hidden_arguments()
+    atexit.register(ignore_interrupts)
     # Collecting during SQLAlchemy's import, and again at the exit, takes a third of a short command's time.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    sys.exit(run(arguments))
 
 
 def run(arguments: list[str]) -> int:
@@ -41,4 +43,5 @@ def run(arguments: list[str]) -> int:
         return 0
 
     vars(options).update(vars(Globals()))
-    return guarded(invoke)
+    with masking_errors(arguments):
+        return guarded(invoke)

@@ -15,6 +15,8 @@ def copy(
 ) -> None:
     """Copy the whole history, with its ids, to another database.
 
+    Put its password in ~/.pgpass or PGPASSWORD, so that your shell's history does not keep it.
+
     \b
     Example:
       orch db copy postgresql://orch@db.example.com/orch
