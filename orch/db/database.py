@@ -47,6 +47,8 @@ class Database:
         self.name, self.is_sqlite = public_name(url), url.drivername == "sqlite"
         self.secret_url = url.render_as_string(hide_password=False)
         self._engine = self._open_file(Path(self.name)) if self.is_sqlite else self._open_server(url)
+        if isinstance(pool_logger := self._engine.pool.logger, logging.Logger):
+            pool_logger.addFilter(_is_no_interrupt)
         weakref.finalize(self, self._engine.dispose)
         with self.transaction() as connection:
             if _revision(connection) != REVISION:
@@ -156,6 +158,11 @@ class Database:
                 "untouched. Upgrade orch, or choose another with --db."
             )
         command.upgrade(settings, "head")
+
+
+def _is_no_interrupt(record: logging.LogRecord) -> bool:
+    """The pool logs a traceback if Ctrl-C comes as it closes a connection, and then raises the interrupt as usual."""
+    return not (record.exc_info and isinstance(record.exc_info[1], KeyboardInterrupt))
 
 
 def _revision(connection: sa.Connection) -> str | None:

@@ -3,10 +3,11 @@
 import logging
 import math
 import os
+import random
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -15,15 +16,14 @@ from orch.home import orch_home, private_home
 
 T = TypeVar("T")
 _logger = logging.getLogger(__name__)
+_chance = random.SystemRandom()  # leaves the calling program's seeded numbers alone
 _TRY_SECONDS = 0.2  # SQLite cannot be interrupted while it waits, so it is asked for many short waits
+_LONGEST_PAUSE_SECONDS = 0.05
 _QUIET_SECONDS = 5
-# Even a reader of a file with a write-ahead log first creates that log and an index of it, beside the file.
-_CANNOT_CREATE_LOG = (
-    sqlite3.SQLITE_CANTOPEN,
-    sqlite3.SQLITE_IOERR_SHMOPEN,
-    sqlite3.SQLITE_IOERR_SHMSIZE,
-    sqlite3.SQLITE_READONLY_DIRECTORY,
-)
+_LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_BUSY_RECOVERY)
+# Even a reader first creates two files beside the database: the write-ahead log, and an index of it.
+_NO_ROOM_FOR_INDEX = (sqlite3.SQLITE_IOERR_SHMOPEN, sqlite3.SQLITE_IOERR_SHMSIZE)
+_CANNOT_CREATE_FILE = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY_DIRECTORY)
 
 
 def prepare(path: Path) -> None:
@@ -37,60 +37,74 @@ def prepare(path: Path) -> None:
 
 
 def connect(path: Path) -> "WaitingConnection":
-    """Returns a connection that can only read if the disk is full or the folder cannot be written."""
+    """Returns a connection that can read even if the disk is full or the folder cannot be written."""
+    return _once_unlocked(partial(_connect_now, path), path)
+
+
+def _connect_now(path: Path) -> "WaitingConnection":
     try:
         return _open(path, "mode=rwc")
     except sqlite3.OperationalError as error:
-        if error.sqlite_errorcode not in _CANNOT_CREATE_LOG or not os.path.isfile(path):  # noqa: PTH113 (never raises)
+        code = error.sqlite_errorcode
+        if code not in (*_NO_ROOM_FOR_INDEX, *_CANNOT_CREATE_FILE):
             raise
-    log, index = (Path(f"{path.resolve()}-{suffix}") for suffix in ("wal", "shm"))
-    if log.exists() and (index.exists() or log.stat().st_size):
-        # SQLite then builds an index in memory, and so sees the commits that are only in the log.
-        return _open(path, "mode=ro&readonly_shm=1")
-    return _open(path, "immutable=1")  # nobody has the file open, and it holds every commit
+    if code in _NO_ROOM_FOR_INDEX or os.path.exists(f"{path.resolve()}-wal"):  # noqa: PTH110 (it never raises)
+        # A connection that shuts out all others keeps the index in memory, and sees commits that are only in the log.
+        return _open(path, "mode=rw", "PRAGMA busy_timeout = 0", "PRAGMA locking_mode = EXCLUSIVE")
+    return _open(path, "mode=ro&immutable=1")  # with no log, nobody has the file open, and it holds every commit
 
 
-def explain(error: BaseException | None) -> str:
-    """Returns the cause of a failure, in words that fit a connection from `connect`."""
-    if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_READONLY:
-        return "it can only be read, since its disk is full, or the file or its folder is read-only"
-    return str(error)
-
-
-def _open(path: Path, parameters: str) -> "WaitingConnection":
-    uri = f"{path.as_uri()}?{parameters}"
+def _open(path: Path, parameters: str, *settings: str) -> "WaitingConnection":
+    """Does not wait for a lock: two connections that each wanted the file to themselves would wait for ever."""
     connection = sqlite3.connect(
-        uri, timeout=_TRY_SECONDS, uri=True, check_same_thread=False, factory=WaitingConnection
+        f"{path.as_uri()}?{parameters}",
+        timeout=_TRY_SECONDS,
+        check_same_thread=False,
+        factory=WaitingConnection,
+        uri=True,
     )
     connection.path = path
     try:
-        connection.cursor().execute("PRAGMA schema_version").close()  # the first read opens the log
+        with closing(sqlite3.Cursor(connection)) as cursor:
+            for statement in (*settings, "PRAGMA schema_version"):  # the first read opens the log
+                cursor.execute(statement)
     except BaseException:
         connection.close()
         raise
     return connection
 
 
+def explain(error: BaseException | None) -> str:
+    """Returns the cause of a failure, in words that fit a connection from `connect`."""
+    if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_READONLY:
+        return "it can only be read, since the file or its folder is read-only, or its disk is full"
+    return str(error)
+
+
+def _once_unlocked(step: Callable[[], T], path: Path, patience_s: float = math.inf) -> T:
+    """Repeats a step for as long as it finds the file locked. Such a step has changed nothing."""
+    started, has_warned = time.monotonic(), False
+    while True:
+        try:
+            return step()
+        except sqlite3.OperationalError as error:
+            waited = time.monotonic() - started
+            if getattr(error, "sqlite_errorcode", None) not in _LOCKED or waited >= patience_s:
+                raise
+        if waited > _QUIET_SECONDS and not has_warned:
+            _logger.warning("Waiting for the database %s, which another process has locked.", path)
+            has_warned = True
+        time.sleep(_chance.uniform(0, _LONGEST_PAUSE_SECONDS))  # so that two that failed together do not meet again
+
+
 class WaitingConnection(sqlite3.Connection):
-    """Repeats a statement that found the file locked. Such a statement has changed nothing."""
+    """Its statements wait for a lock for up to `patience_s`, and Ctrl-C can end the wait."""
 
     path: Path
     patience_s = math.inf
 
     def once_unlocked(self, statement: Callable[[], T]) -> T:
-        started, has_warned = time.monotonic(), False
-        while True:
-            try:
-                return statement()
-            except sqlite3.OperationalError as error:
-                waited = time.monotonic() - started
-                code = getattr(error, "sqlite_errorcode", None)
-                if code not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_BUSY_RECOVERY) or waited >= self.patience_s:
-                    raise
-            if waited > _QUIET_SECONDS and not has_warned:
-                _logger.warning("Waiting for the database %s, which another process has locked.", self.path)
-                has_warned = True
-            time.sleep(0.01)  # SQLite refuses some statements without waiting at all
+        return _once_unlocked(statement, self.path, self.patience_s)
 
     def cursor(self) -> "WaitingCursor":  # type: ignore[override]
         return super().cursor(WaitingCursor)

@@ -16,6 +16,7 @@ from orch.db import tables
 from orch.db.creation import NewRun, create_queued
 from orch.db.database import Database
 from orch.db.service import announce
+from orch.db.sqlite_file import WaitingConnection
 from orch.db.values import JobRequest
 from orch.orchestrator import interrupts
 from orch.records import Node, Service
@@ -149,6 +150,18 @@ def test_an_interrupt_within_a_write_leaves_no_lock_behind(press_ctrl_c):
     with Database().transaction(patience_s=0) as connection:
         connection.execute(tables.service.delete())
     assert interruption.tb and orch.runs() == []  # the traceback, which holds the write's cursor, was alive until here
+
+
+def test_an_interrupt_as_a_connection_closes_logs_no_traceback(monkeypatch, caplog):
+    def close(_connection):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    database = Database()
+    monkeypatch.setattr(WaitingConnection, "close", close)
+    with pytest.raises(KeyboardInterrupt), database.transaction():
+        pass
+    assert caplog.text == ""
 
 
 @pytest.mark.usefixtures("busy_service")

@@ -2,7 +2,6 @@
 
 import resource
 import shlex
-import shutil
 import signal
 import sqlite3
 import subprocess
@@ -80,33 +79,33 @@ os._exit(0)
 """
 
 
-def on_a_full_disk(kind, database, *arguments):
-    """Runs a command on a copy of the database and its log, in a folder where nothing more can be written."""
-    disk = database.parent / "disk"
-    shutil.rmtree(disk, ignore_errors=True)
-    disk.mkdir()
-    files = [str(path) for path in database.parent.glob(f"{database.name}*")]
-    run = command(*arguments, "--db", disk / database.name)
-    steps, limit = [shlex.join(["cp", *files, str(disk)])], None
-    if kind == "over a quota":
-        subprocess.run(steps[0], shell=True, check=True)
+def forbid_growth():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
 
-        def limit():
-            resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-    else:
-        # The file system is mounted in a namespace of the command's own.
-        inodes = 1 + len(files) if kind == "out of inodes" else 100
-        mount = shlex.join(["mount", "-t", "tmpfs", "-o", f"size=2m,nr_inodes={inodes}", "tmpfs", str(disk)])
-        if subprocess.run(f"unshare -rm {mount}", shell=True, capture_output=True).returncode:
-            pytest.skip("needs user namespaces, to mount a small file system")
-        fill = f"! cat /dev/zero 2>/dev/null >{shlex.quote(str(disk / 'filler'))}"
-        run = ["unshare", "-rm", "sh", "-c", " && ".join([mount, *steps, fill, f"exec {shlex.join(run)}"])]
-    return subprocess.run(run, capture_output=True, text=True, preexec_fn=limit)
+
+def on_a_full_disk(kind, database, *arguments):
+    """Runs a command where nothing more can be written: under a limit, or on a copy in a small, full file system."""
+    if kind == "over a limit":
+        return subprocess.run(command(*arguments), capture_output=True, text=True, preexec_fn=forbid_growth)
+    (disk := database.parent / "disk").mkdir(exist_ok=True)
+    files = [str(path) for path in database.parent.glob(f"{database.name}*")]
+    inodes = 1 + len(files) if kind == "out of inodes" else 100
+    mount = ["mount", "-t", "tmpfs", "-o", f"size=2m,nr_inodes={inodes}", "tmpfs", str(disk)]
+    own_mounts = ["unshare", "--map-root-user", "--mount"]  # no other process sees the file system
+    if subprocess.run([*own_mounts, *mount], capture_output=True).returncode:
+        pytest.skip("needs user namespaces, to mount a small file system")
+    steps = [
+        shlex.join(mount),
+        shlex.join(["cp", *files, str(disk)]),
+        f"! cat /dev/zero 2>/dev/null >{shlex.quote(str(disk / 'filler'))}",
+        shlex.join(command(*arguments, "--db", disk / database.name)),
+    ]
+    return subprocess.run([*own_mounts, "sh", "-c", " && ".join(steps)], capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
     ("kind", "has_crashed"),
-    [("out of space", False), ("out of space", True), ("out of inodes", False), ("over a quota", True)],
+    [("out of space", False), ("out of space", True), ("out of inodes", False), ("over a limit", True)],
 )
 def test_a_history_on_a_full_disk_is_read_and_moved_whole(database, postgres, kind, has_crashed):
     stored.store({1024: 5, 2048: 6}, tags=["kept"])
@@ -122,10 +121,19 @@ def test_a_history_on_a_full_disk_is_read_and_moved_whole(database, postgres, ki
     assert moved == kept and [(run.state, len(run.results)) for run in crashed] == [("failed", 1)] * has_crashed
 
 
-def test_a_write_to_a_full_disk_names_the_cause(database):
+@pytest.mark.parametrize("kind", ["out of space", "out of inodes"])
+def test_a_write_to_a_full_disk_names_the_cause(database, kind):
     stored.store({1024: 5})
-    done = on_a_full_disk("over a quota", database, "tag", "last", "--add", "new")
-    assert done.returncode == 1 and "its disk is full" in done.stderr and "Traceback" not in done.stderr
+    done = on_a_full_disk(kind, database, "tag", "last", "--add", "new")
+    assert done.returncode == 1 and "disk is full" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_several_processes_read_a_full_disk_at_once(database):
+    stored.store({1024: 5})
+    script = "import orch; print(sum(len(orch.runs()) for _ in range(20)))"
+    options = {"stdout": subprocess.PIPE, "preexec_fn": forbid_growth}
+    readers = [subprocess.Popen([sys.executable, "-c", script], **options) for _ in range(3)]
+    assert [reader.communicate()[0] for reader in readers] == [b"20\n"] * 3
 
 
 def test_a_history_with_a_living_runner_is_not_copied(tmp_path):

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -164,7 +165,9 @@ def test_a_hung_run_is_cancelled_with_its_finished_sizes(service, how):
             before = len(orch.runs())
             follower = subprocess.Popen(command("submit", PLAN, *THREE_SIZES, *hanging), stdout=subprocess.DEVNULL)
             run = eventually(lambda: [run for run in orch.runs()[: -before or None] if len(run.results) == 2])[0]
-            follower.send_signal(signal.SIGTERM)
+            for _ in range(5):
+                follower.send_signal(signal.SIGTERM)
+                time.sleep(0.01)
             assert follower.wait() == 130
         elif how == "cancel":
             run = hanging_at_4k(hanging, "--retries", 2)
