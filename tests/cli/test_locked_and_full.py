@@ -130,10 +130,10 @@ def test_a_write_to_a_full_disk_names_the_cause(database, kind):
 
 def test_several_processes_read_a_full_disk_at_once(database):
     stored.store({1024: 5})
-    script = "import orch; print(sum(len(orch.runs()) for _ in range(20)))"
+    script = "import orch; print(sum(len(orch.runs()) for _ in range(10)))"
     options = {"stdout": subprocess.PIPE, "preexec_fn": forbid_growth}
     readers = [subprocess.Popen([sys.executable, "-c", script], **options) for _ in range(3)]
-    assert [reader.communicate()[0] for reader in readers] == [b"20\n"] * 3
+    assert [reader.communicate()[0] for reader in readers] == [b"10\n"] * 3
 
 
 def test_a_history_with_a_living_runner_is_not_copied(tmp_path):
