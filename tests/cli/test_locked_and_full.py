@@ -19,7 +19,7 @@ from orch.db.recording import RunWriter
 from orch.orchestrator.journal import RunJournal
 from tests.support import stored
 from tests.support.commands import cli, cli_json, command, in_foreground
-from tests.support.samples import FAMILIES
+from tests.support.samples import FAMILIES, LARGE
 from tests.support.servers import eventually
 
 
@@ -79,6 +79,9 @@ os._exit(0)
 """
 
 
+FULL_DISKS = [("out of space", True), ("out of inodes", False), ("out of space", False), ("over a limit", True)]
+
+
 def forbid_growth():
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
 
@@ -105,7 +108,7 @@ def on_a_full_disk(kind, database, *arguments):
 
 @pytest.mark.parametrize(
     ("kind", "has_crashed"),
-    [("out of space", False), ("out of space", True), ("out of inodes", False), ("over a limit", True)],
+    FULL_DISKS if LARGE else FULL_DISKS[:2],
 )
 def test_a_history_on_a_full_disk_is_read_and_moved_whole(database, postgres, kind, has_crashed):
     stored.store({1024: 5, 2048: 6}, tags=["kept"])

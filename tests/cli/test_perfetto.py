@@ -13,7 +13,7 @@ from orch.records import HostSpan
 from tests.support import stored
 from tests.support.commands import cli
 from tests.support.perfetto import perfetto_viewer
-from tests.support.samples import FAMILIES
+from tests.support.samples import FAMILIES, LARGE
 from tests.support.tracing import trace_of
 
 ID = "extract_arg({}.arg_set_id, 'args.correlation_id')"
@@ -46,11 +46,11 @@ def kinds_of(arrows):
 
 
 def sample_traces():
-    """Every family of ops, and built-ins within an island and across two, by a fine, a GPU's and a coarse clock."""
+    """Every family of ops, and built-ins within an island and across two, by fine and coarse clocks."""
     plans = [(plan, None) for plan in FAMILIES.values()]
     plans += [(orch.new_plan("allreduce", 4, algo), None) for algo in ("direct", "ring")]
     plans += [(orch.new_plan("allreduce", 4, nodes=2), Topology((0, 0, 1, 1), (0, 1)))]
-    for tick_ns in (1, 32, 1_000_000):
+    for tick_ns in (1, 32, 1_000_000) if LARGE else (1, 1_000_000):
         for plan, topology in plans:
             trace = trace_of(plan, 4096, "cpu", topology)
             for edge in ("start", "end"):
