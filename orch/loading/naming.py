@@ -99,8 +99,9 @@ def plan_for(named: PlanLike, choices: PlanChoices) -> Plan:
     _require_use_of_params(named, choices)
     plan = _found(named, choices)
     if choices.gpus is not None and choices.gpus != plan.ranks:
+        where = "'ngpus'" if plan.from_xml else "'gpus' list"
         raise UsageError(
-            f"{plan.origin}: the plan has {plan.ranks} ranks in its 'gpus' list, but --gpus is {choices.gpus}. "
+            f"{plan.origin}: the plan has {plan.ranks} ranks in its {where}, but --gpus is {choices.gpus}. "
             f"Use --gpus {plan.ranks}, or a plan written for {choices.gpus}."
         )
     if choices.inplace not in (None, plan.inplace):

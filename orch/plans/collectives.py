@@ -87,9 +87,10 @@ def require_collective(spelling: str) -> str:
 def collective_of(plan: Plan) -> Collective:
     """Refuses a plan whose result is not defined, since nothing could check it."""
     if plan.collective not in COLLECTIVES:
+        key = "coll" if plan.from_xml else "collective"
         raise PlanError(
             f"{plan.origin}: the collective {plan.collective!r} has no defined result to check a run against. "
-            f"Set 'collective' to one of {', '.join(COLLECTIVES)}."
+            f"Set '{key}' to one of {', '.join(COLLECTIVES)}."
         )
     if len(plan.reductions) > 1:
         raise PlanError(

@@ -50,9 +50,7 @@ FORMS = {
     "copy": Form("Copies within the rank.", _one(_LOCAL), _one(_LOCAL)),
     "put": Form("Stores each source in its peer's destination.", _many(_LOCAL), _many(_REMOTE), _EITHER, paired=True),
     "pws": Form("A `put` through ports, then a signal on each.", _many(_LOCAL), _many(_REMOTE), _PORT, paired=True),
-    "pwsf": Form(
-        "A `pws` that returns once its sources may be changed.", _many(_LOCAL), _many(_REMOTE), _PORT, paired=True
-    ),
+    "pwsf": Form("A `pws`, then a `flush` of its ports.", _many(_LOCAL), _many(_REMOTE), _PORT, paired=True),
     "get": Form("Loads each peer's source into its destination.", _many(_REMOTE), _many(_LOCAL), _MEMORY, paired=True),
     "re": Form("Reduces local chunks.", _many(_LOCAL), _one(_LOCAL)),
     "res": Form(
@@ -116,7 +114,7 @@ CONTROLS = {
     "wait": Control("The n-th on a channel returns once the peer has signalled n times.", _CHANNELS, _EITHER),
     "rlxsignal": Control("A `signal` that publishes no data.", _CHANNELS, _EITHER),
     "rlxwait": Control("A `wait` that acquires no data.", _CHANNELS, _EITHER),
-    "flush": Control("Returns once the ports have read all their sources.", _CHANNELS, _PORT),
+    "flush": Control("Returns once the ports' earlier requests are done: their data has arrived.", _CHANNELS, _PORT),
     "sem_release": Control("Adds one to each of these semaphores of the rank.", ("semaphore_ids",)),
     "sem_acquire": Control("Takes one from each semaphore, once it can.", ("semaphore_ids",)),
     "pipeline": Control("Repeats its ops, each round on the next `unit_size` bytes.", ("iter_context", "ops")),

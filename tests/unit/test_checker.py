@@ -87,6 +87,21 @@ def test_a_port_may_still_be_reading_when_its_block_goes_on():
     assert verdicts == ["error", "ok"]
 
 
+@pytest.mark.parametrize(
+    ("send", "verdict"),
+    [
+        ("put port i[0] -> r{peer}.s[0]; nop; flush r{peer}", "ok"),
+        ("pwsf i[0] -> r{peer}.s[0]", "ok"),
+        ("put port i[0] -> r{peer}.s[0]", "error"),
+    ],
+)
+def test_after_a_flush_the_data_has_arrived_as_the_reference_says(send, verdict):
+    plan = plan_of("sendrecv", f"{HELLO}; {send}; {GOODBYE}; nop; copy s[0] -> o[0]", scratch=1, inplace=False)
+    assert orch.check(plan).verdict == verdict
+    effects = {row["op"]: row["effect"] for row in cli_json("plan", "ops")}
+    assert "data has arrived" in effects["flush"] and "`flush`" in effects["pwsf"]
+
+
 def test_a_size_narrows_the_check():
     assert [orch.check(WRONG_FROM_8K, size).verdict for size in ("4K", "8K", "1T", None)] == ["ok", *["error"] * 3]
     assert "upstream-limit" in kinds(FAMILIES["put"], "8G") - kinds(FAMILIES["put"], "1G")

@@ -5,6 +5,7 @@ import pytest
 
 import orch
 from orch.plans.formats.loader import parse_plan
+from tests.support.commands import cli
 from tests.support.in_process import fault_across, islands_of
 from tests.support.samples import FIXTURES
 
@@ -83,3 +84,14 @@ def test_a_dropped_dependency_send_or_addend_is_an_error_with_a_line(right, wron
 def test_a_broken_file_is_refused_with_its_line(right, wrong, expected):
     with pytest.raises(orch.OrchError, match=f"{line_of(right)}: .*{expected}"):
         read(TEXT.replace(right, wrong, 1))
+
+
+@pytest.mark.parametrize(
+    ("collective", "gpus", "in_xml", "in_json"),
+    [("custom", 3, "Set 'coll' to", "Set 'collective' to"), ("allreduce", 4, "its 'ngpus'", "its 'gpus' list")],
+)
+def test_an_error_names_a_key_that_the_users_file_has(tmp_path, collective, gpus, in_xml, in_json):
+    (xml := tmp_path / "ring.xml").write_text(TEXT.replace('coll="allreduce"', f'coll="{collective}"'))
+    cli("plan", "convert", xml, "-o", (converted := tmp_path / "ring.json"))
+    for path, expected in ((xml, in_xml), (converted, in_json)):
+        assert expected in cli("submit", path, "--gpus", gpus, "--backend", "cpu", status=2).stderr

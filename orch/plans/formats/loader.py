@@ -26,7 +26,7 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
 @collector_paused()
 def parse_plan(data: bytes, origin: str) -> Plan:
     if is_xml(data):
-        return reread(read_xml(parse_xml(data, origin)), origin)
+        return replace(reread(read_xml(parse_xml(data, origin)), origin), from_xml=True)
     root = JsonObject(parse_document(data, origin), f"{origin}:")
     ranks = len(root.items("gpus"))
     if not 1 <= ranks <= MAX_RANKS:
