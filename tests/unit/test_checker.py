@@ -2,7 +2,7 @@ import pytest
 
 import orch
 from tests.support.commands import cli, cli_json
-from tests.support.notation import GOODBYE, HELLO, plan_of
+from tests.support.notation import GOODBYE, HELLO, plan_by_rank, plan_of
 from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES, WRONG_FROM_8K
 
 FINDINGS = EXAMPLES / "findings"
@@ -100,6 +100,37 @@ def test_after_a_flush_the_data_has_arrived_as_the_reference_says(send, verdict)
     assert orch.check(plan).verdict == verdict
     effects = {row["op"]: row["effect"] for row in cli_json("plan", "ops")}
     assert "data has arrived" in effects["flush"] and "`flush`" in effects["pwsf"]
+
+
+@pytest.mark.parametrize(
+    ("barriers", "warns"),
+    [
+        (["barrier 0 2; barrier 0 3", "barrier 0 2; barrier 0 3", "barrier 0 3"], True),
+        (["pipeline 64 1 (barrier 5 2)"] * 2 + ["barrier 5 3"] * 3, True),
+        (["barrier 0 2; barrier 1 3", "barrier 0 2; barrier 1 3", "barrier 1 3"], False),
+        (["barrier 0 2; barrier 0 1", "barrier 0 2"], False),
+    ],
+)
+def test_one_barrier_id_with_two_counts_fails_strict(saved, barriers, warns):
+    plan = plan_of("allgather", f"{HELLO}; {PUT}; {GOODBYE}", *barriers)
+    assert ("one counter for an id" in cli("check", saved(plan), "--strict", status=int(warns)).stdout) == warns
+    assert orch.check(plan).verdict == "ok"
+
+
+def test_ranks_may_give_one_barrier_id_different_counts():
+    blocks = [[f"{HELLO}; {PUT}; {GOODBYE}", *[f"barrier 0 {count}"] * count] for count in (2, 3)]
+    assert kinds(plan_by_rank("allgather", blocks)) == set()
+
+
+@pytest.mark.parametrize("by", [0, 1], ids=["its own rank", "a peer"])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_plan_out_of_place_that_overwrites_an_input_fails_strict(saved, by, inplace):
+    b = orch.Builder("allreduce", 2, inplace=inplace)
+    b.reduce([b.input[0], b.input[1]], b.input[0], by=by)
+    b.copy(b.input[0], [b.output[0], b.output[1]])
+    done = cli("check", saved(b.plan()), "--strict", status=int(not inplace))
+    assert ("callers expect to keep their input" in done.stdout) != inplace
+    assert orch.check(b).verdict == "ok"
 
 
 def test_a_size_narrows_the_check():

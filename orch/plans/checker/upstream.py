@@ -121,6 +121,8 @@ def _differences(plan: Plan, size: int | None) -> Iterator[tuple[Site | int, str
     for op in [op for block in plan.blocks for op in simple_ops(block.ops) if type(op) in (Transfer, Flush)]:
         if difference := _op_difference(plan, op):
             yield op.site, difference
+    yield from _barriers_with_two_counts(plan)
+    yield from _stores_to_the_callers_input(plan)
     for (rank, buffer, chunk), chunks in plan.operands:
         if buffer not in USER_BUFFERS:
             scale = 2 if buffer is Buffer.PACKETS else 1
@@ -140,6 +142,30 @@ def _differences(plan: Plan, size: int | None) -> Iterator[tuple[Site | int, str
                     f"with 'reuse_resources', MSCCL++ wraps or overruns its fixed scratch above about {above}. orch "
                     "sizes scratch from the message. Lower 'max_message_size', or turn 'reuse_resources' off.",
                 )
+
+
+def _barriers_with_two_counts(plan: Plan) -> Iterator[tuple[Site, str]]:
+    counts: dict[tuple[int, int], int] = {}  # by rank and id
+    for op in (op for block in plan.blocks for op in simple_ops(block.ops) if type(op) is Barrier):
+        # A barrier of one block does not touch its counter.
+        if op.blocks > 1 and counts.setdefault((op.site.rank, op.number), op.blocks) != op.blocks:
+            yield (
+                op.site,
+                "this barrier_id is also used with another count of thread blocks. MSCCL++ has one counter for an id, "
+                "so there the two barriers can release each other, or hang. Give each count its own barrier_id.",
+            )
+
+
+def _stores_to_the_callers_input(plan: Plan) -> Iterator[tuple[Site, str]]:
+    if plan.inplace or not plan.stores_to_input:
+        return
+    for op in plan.transfers:
+        if any(to.buffer is Buffer.INPUT for move in op.moves for to in move.destinations):
+            yield (
+                op.site,
+                "it stores to an input, although the plan is out of place, and callers expect to keep their input. "
+                "MSCCL++ overwrites it, and orch pays for a copy. Store to scratch or to the output instead.",
+            )
 
 
 def _overlap(plain: set[tuple[int, int]], packets: set[tuple[int, int]]) -> bool:
