@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from orch.errors import OrchError, PlanError, UsageError
 from orch.loading.choices import PlanChoices
+from orch.loading.neighbours import own_neighbours
 from orch.plans.builder.authoring import Builder
 from orch.plans.formats.document import read_file
 from orch.plans.formats.loader import reread
@@ -49,16 +50,13 @@ def build_from_file(path: str, name: str | None, choices: PlanChoices) -> Plan:
 @contextmanager
 def _like_a_script(origin: str) -> Iterator[ModuleType]:
     """It can import its neighbours. What it prints must not mix with a command's results."""
-    module, folder = ModuleType(_MODULE), str(Path(origin).absolute().parent)
+    module = ModuleType(_MODULE)
     module.__file__, sys.modules[_MODULE] = origin, module
-    sys.path.insert(0, folder)
     try:
-        with redirect_stdout(sys.stderr):
+        with own_neighbours(Path(origin).absolute().parent), redirect_stdout(sys.stderr):
             yield module
     finally:
         sys.modules.pop(_MODULE, None)
-        if folder in sys.path:
-            sys.path.remove(folder)
 
 
 @contextmanager
