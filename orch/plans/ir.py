@@ -64,7 +64,7 @@ class Operand(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Reduces its sources in order and stores the result in every destination."""
+    """Reduces its sources and stores the result in every destination. Once lowered, it adds them in this order."""
 
     sources: tuple[Operand, ...]
     destinations: tuple[Operand, ...]
@@ -120,6 +120,7 @@ class Transfer(BaseOp, frozen=True):
     share: Share = WHOLE
     reduction: str = "sum"
     ports: tuple[Counter, ...] = ()  # for each move, the far end of the port channel that carries it
+    add_order: tuple[int, ...] = ()  # if stated, the positions of its one move's sources, in the order of adding
 
     @property
     def waits_for_packets(self) -> bool:

@@ -28,6 +28,11 @@ class Form(NamedTuple):
     channel_types: tuple[str, ...] = ()
     paired: bool = False  # source j goes to destination j; otherwise the sources' sum goes to all
 
+    @property
+    def sums_a_list(self) -> bool:
+        """Whether it adds up several entries of `src_buff`, whose order can then be stated."""
+        return not self.paired and self.sources.further is not None
+
 
 _LOCAL, _REMOTE, _GROUP = Role("local"), Role("remote"), Role("group")
 _LOCAL_PACKETS, _REMOTE_PACKETS = Role("local", True), Role("remote", True)
@@ -134,6 +139,11 @@ def summed(sources: Sequence[Operand], destinations: Sequence[Operand], chunks: 
     """Packet sources are added first, in order, which fixes how floating-point sums round."""
     ordered = sorted(sources, key=lambda source: source.buffer is not Buffer.PACKETS)
     return Move(tuple(ordered), tuple(destinations), chunks)
+
+
+def positions_as_listed(move: Move) -> list[int]:
+    """Returns the positions of a move's sources in the order of a file, which has a plain source before packets."""
+    return sorted(range(len(move.sources)), key=lambda position: move.sources[position].buffer is Buffer.PACKETS)
 
 
 def with_nops(ops: Iterable[SimpleOp], *, more_follow: bool = False) -> tuple[SimpleOp, ...]:

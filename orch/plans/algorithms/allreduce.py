@@ -8,8 +8,8 @@ def direct(on: Ranks, via: str = "memory") -> Builder:
     """Each rank sums one chunk of every input, and stores it to all."""
     b = on.builder(chunks=on.gpus, via=via)
     for rank in on.ranks:
-        holders = rank, *on.peers(rank)
-        b.reduce([b.input[each, rank] for each in holders], [on.result(b)[each, rank] for each in holders])
+        sources = [b.input[each, rank] for each in on.order_of_adding(rank, via)]
+        b.reduce(sources, [on.result(b)[each, rank] for each in (rank, *on.peers(rank))])
     return b
 
 

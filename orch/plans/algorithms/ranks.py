@@ -23,6 +23,10 @@ class Ranks(NamedTuple):
         """From the next rank on, so that no rank is a hot spot."""
         return [(rank + step) % self.gpus for step in range(1, self.gpus)]
 
+    def order_of_adding(self, rank: int, via: str) -> list[int]:
+        """Lists the ranks as MSCCL++ adds their data: a rank's own before peers' chunks, or after their packets."""
+        return [*self.peers(rank), rank] if via == "packet" else [rank, *self.peers(rank)]
+
     @property
     def per_node(self) -> int:
         return self.gpus // self.nodes

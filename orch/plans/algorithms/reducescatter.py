@@ -8,7 +8,7 @@ def direct(on: Ranks, via: str = "memory") -> Builder:
     """Each rank sums its part of every input."""
     b = on.builder(via=via)
     for rank in on.ranks:
-        b.reduce([b.input[holder, rank] for holder in (rank, *on.peers(rank))], b.output[rank])
+        b.reduce([b.input[holder, rank] for holder in on.order_of_adding(rank, via)], b.output[rank])
     return b
 
 

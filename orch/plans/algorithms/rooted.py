@@ -44,7 +44,8 @@ def reduce_staged(on: Ranks) -> Builder:
 
 def reduce_packet(on: Ranks) -> Builder:
     b = on.builder(via="packet")
-    b.reduce([b.input[rank] for rank in on.ranks], b.output[on.root])
+    senders = sorted(on.peers(on.root))
+    b.reduce([b.input[rank] for rank in (*senders, on.root)], b.output[on.root])
     return b
 
 

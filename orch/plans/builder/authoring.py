@@ -135,7 +135,11 @@ class Builder:
         via: str | None = None,
         block: int = 0,
     ) -> None:
-        """Replaces what `to` holds with the sum of `sources`. By default the first destination's rank does it."""
+        """Replaces what `to` holds with the sum of `sources`. By default the first destination's rank does it.
+
+        The sources are added in the order given. In an allreduce, a sum that one op does not store on every rank is
+        added in rank order instead, so that all the ranks that work it out get the same bits.
+        """
         addends, destinations = _listed("sources", sources), _listed("to", to)
         if not addends:
             raise UsageError("`sources` is empty. Give the chunks to add up.")

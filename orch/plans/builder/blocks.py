@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from orch.plans.add_order import AddOrder, add_alike
 from orch.plans.builder.fusion import Fused, fuse
 from orch.plans.builder.statements import HandSync, Track
 from orch.plans.builder.timetable import Batch, Handover, Timetable
@@ -27,6 +28,7 @@ from orch.plans.ir import (
     Site,
     Take,
     Transfer,
+    with_transfers,
 )
 from orch.plans.op_catalog import with_nops
 
@@ -52,7 +54,23 @@ def with_blocks(shape: Plan, timetable: Timetable, lanes: int, pipeline: int | N
     )
     packets = bool(writer.extents[Buffer.PACKETS])
     kept = tuple(block for block in blocks if block.ops)
-    return replace(shape, specs=specs, blocks=kept, protocol="LL" if packets else "Simple", double_scratch=packets)
+    plan = replace(shape, specs=specs, blocks=kept, protocol="LL" if packets else "Simple", double_scratch=packets)
+    return _without_needless_orders(plan)
+
+
+def _without_needless_orders(plan: Plan) -> Plan:
+    """A stated order is part of a plan's digest, so an op states one only if it would otherwise add in another."""
+    if not any(op.add_order for op in plan.transfers):
+        return plan
+    order = AddOrder(plan)
+
+    def simplified(op: Transfer) -> Transfer:
+        if not op.add_order:
+            return op
+        unstated = replace(op, add_order=())
+        return unstated if add_alike(op.add_order, order.positions(unstated)) else op
+
+    return replace(plan, blocks=tuple(Block(each.rank, with_transfers(each.ops, simplified)) for each in plan.blocks))
 
 
 class _LaneWriter:
@@ -140,7 +158,8 @@ class _LaneWriter:
         ports = (self._counter(peer, "port", track.rank, (track.block, track.block)) for peer in peers)
         share = WHOLE if self._pipeline else Share(lane, self._lanes)
         site = Site.unnumbered(track.rank, fused.source)
-        return Transfer(site, fused.name, moves, share, ports=tuple(_in_lane(port, lane) for port in ports))
+        own_ports = tuple(_in_lane(port, lane) for port in ports)
+        return Transfer(site, fused.name, moves, share, ports=own_ports, add_order=fused.add_order)
 
 
 def _in_lane(counter: Counter, lane: int) -> Counter:

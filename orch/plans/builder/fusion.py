@@ -14,6 +14,12 @@ class Fused(NamedTuple):
     moves: list[Move]
     source: str
     through_ports: bool = False
+    add_order: tuple[int, ...] = ()
+
+
+class _OrderedMove(NamedTuple):
+    move: Move
+    add_order: tuple[int, ...]
 
 
 def fuse(pieces: list[Piece], ranks: int, lanes: int, pipelined: bool) -> Iterator[Fused]:
@@ -25,11 +31,13 @@ def fuse(pieces: list[Piece], ranks: int, lanes: int, pipelined: bool) -> Iterat
     for (_, name, source), group in groups.items():
         # A lane's share of a longer operand is other bytes than its shares of the chunks.
         may_join = not pipelined and (lanes == 1 or all(map(_is_safe_in_any_lane, group)))
-        moves = _joined([piece.move for piece in group]) if may_join else [piece.move for piece in group]
+        ordered = [_OrderedMove(piece.move, piece.add_order) for piece in group]
+        if may_join:
+            ordered = _joined(ordered)
         if not FORMS[name].paired:
-            yield from (Fused(name, [move], source) for move in moves)
+            yield from (Fused(name, [move], source, add_order=add_order) for move, add_order in ordered)
             continue
-        rank = group[0].track.rank
+        rank, moves = group[0].track.rank, [each.move for each in ordered]
         # Each rank starts with its next peer, so that none is a hot spot.
         moves.sort(key=lambda move: max((operand.rank - rank) % ranks for operand in move.operands))
         if name == "pwsf":  # a port keeps order, so only its last transfer needs a signal
@@ -48,11 +56,12 @@ def _is_safe_in_any_lane(piece: Piece) -> bool:
     return all(each.name == "ppkt" and each in sender.producers for each in piece.follows)
 
 
-def _joined(moves: list[Move]) -> list[Move]:
-    """Moves whose operands all carry on from another's become one."""
-    by_end: dict[object, Move] = {}
-    for move in moves:
-        if before := by_end.pop((move.sources, move.destinations), None):
-            move = before._replace(chunks=before.chunks + move.chunks)
-        by_end[shifted(move.sources, move.chunks), shifted(move.destinations, move.chunks)] = move
+def _joined(moves: list[_OrderedMove]) -> list[_OrderedMove]:
+    """Moves that add in one order, and whose operands all carry on from another's, become one."""
+    by_end: dict[object, _OrderedMove] = {}
+    for move, add_order in moves:
+        if before := by_end.pop((move.sources, move.destinations, add_order), None):
+            move = before.move._replace(chunks=before.move.chunks + move.chunks)
+        end = shifted(move.sources, move.chunks), shifted(move.destinations, move.chunks), add_order
+        by_end[end] = _OrderedMove(move, add_order)
     return list(by_end.values())

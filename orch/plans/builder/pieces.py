@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from orch.plans.add_order import may_be_repeated
 from orch.plans.builder.statements import HandSync, Statement, Track
 from orch.plans.collectives import storage
 from orch.plans.ir import Buffer, Move, Operand, Plan
@@ -20,6 +21,7 @@ class Piece:
     move: Move
     source: str
     producers: list["Piece"]  # those that send its packets, or the transfer that arrives
+    add_order: tuple[int, ...] = ()  # of a sum of more than two sources, as in `Transfer`
     follows: list["Piece"] = field(default_factory=list)  # earlier pieces whose memory it also uses
     is_followed: bool = False
     level: int = 0  # the most hand-overs between thread blocks on a way to it
@@ -55,6 +57,10 @@ class _Cutter:
         self._unpackers: dict[Operand, Piece] = {}
         self.read_as_packets: set[Piece] = set()
         self.read_unpacked: set[Piece] = set()
+        self._lowest_ranks: dict[
+            Operand, int
+        ] = {}  # for each chunk that was stored, the lowest rank whose input it holds
+        self._orders_by_rank = shape.collective == "allreduce" and any(len(each.sources) > 2 for each in statements)
 
     def add(self, statement: Statement) -> None:
         sources, destinations, chunks = statement[:3]
@@ -77,6 +83,13 @@ class _Cutter:
         length = 1 if self._singly else chunks
         for offset in range(0, chunks, length):
             place(Statement(shifted(sources, offset), shifted(destinations, offset), length, *statement[3:]))
+        if self._orders_by_rank:
+            for offset in range(chunks):
+                lowest = min(map(self._lowest_rank, shifted(sources, offset)))
+                self._lowest_ranks |= {storage(self._shape, each): lowest for each in shifted(destinations, offset)}
+
+    def _lowest_rank(self, source: Operand) -> int:
+        return self._lowest_ranks.get(storage(self._shape, source), source.rank)
 
     def _copy(self, statement: Statement) -> None:
         (source,), via = statement.sources, statement.via
@@ -92,28 +105,51 @@ class _Cutter:
         self._distribute(statement, source, near, far)
 
     def _reduce(self, statement: Statement) -> None:
+        """Makes the whole sum one op, so that it keeps its order and is rounded once."""
         by, via, chunks = statement.by, statement.via, statement.chunks
+        sources = self._sources_for_one_op(statement)
+        packed = any(source.buffer is Buffer.PACKETS for source in sources)
+        reads_peers = any(source.rank != by for source in sources)
+        near, far = self._near_and_far(statement)
+        result = near.pop(0) if near else self._spare(by, Buffer.SCRATCH, chunks)
+        sent, far = (far, []) if via == ("packet" if packed else "memory") else ([], far)
+        name = f"{'r' if reads_peers else ''}re{'s' if sent else ''}{'pkt' if packed else ''}"
+        targets = [self._spare(each.rank, Buffer.PACKETS, chunks) for each in sent] if packed else sent
+        # An op lists packets before its own plain source, and that before peers' chunks.
+        listed = sorted(
+            range(len(sources)), key=lambda j: (sources[j].buffer is not Buffer.PACKETS, sources[j].rank != by)
+        )
+        piece = self._emit(statement, name, [sources[j] for j in listed], [result, *targets])
+        if len(sources) > 2:
+            position_in_op = {written: position for position, written in enumerate(listed)}
+            piece.add_order = tuple(position_in_op[written] for written in self._order_of_adding(statement, piece.move))
+        if packed:
+            self._unpack(statement, targets, sent)
+        self._distribute(statement, result, near, far)
+
+    def _sources_for_one_op(self, statement: Statement) -> list[Operand]:
+        """Returns what stands for each source. Beside packets or peers' chunks, an op takes one plain local source."""
+        by, via = statement.by, statement.via
         sources = [
             each if each.rank == by or via == "memory" else self._fetch(statement, each) for each in statement.sources
         ]
         if all(source.rank == by for source in sources):
             sources = list(map(self._packed, sources))
-        own = [source for source in sources if source.rank == by and source.buffer is not Buffer.PACKETS]
-        others = [source for source in sources if source.rank != by or source.buffer is Buffer.PACKETS]
-        packed = bool(others) and others[0].buffer is Buffer.PACKETS
-        if others and len(own) != 1:  # beside packets or peers, an op takes exactly one plain source of its own
-            aside = self._spare(by, Buffer.SCRATCH, chunks)
-            self._emit(statement, "re" if own else "upkt" if packed else "get", own or [others.pop(0)], [aside])
-            own = [aside]
-        near, far = self._near_and_far(statement)
-        result = near.pop(0) if near else self._spare(by, Buffer.SCRATCH, chunks)
-        sent, far = (far, []) if via == ("packet" if packed else "memory") else ([], far)
-        name = f"{'r' if others and not packed else ''}re{'s' if sent else ''}{'pkt' if packed else ''}"
-        targets = [self._spare(each.rank, Buffer.PACKETS, chunks) for each in sent] if packed else sent
-        self._emit(statement, name, own + others, [result, *targets])
-        if packed:
-            self._unpack(statement, targets, sent)
-        self._distribute(statement, result, near, far)
+        others = [j for j, source in enumerate(sources) if source.rank != by or source.buffer is Buffer.PACKETS]
+        plain_and_local = len(sources) - len(others)
+        if plain_and_local != 1:
+            for j in others if plain_and_local else others[:1]:
+                aside = self._spare(by, Buffer.SCRATCH, statement.chunks)
+                self._emit(statement, "upkt" if sources[j].buffer is Buffer.PACKETS else "get", [sources[j]], [aside])
+                sources[j] = aside
+        return sources
+
+    def _order_of_adding(self, statement: Statement, move: Move) -> Sequence[int]:
+        """Returns the positions of the sources as written, or by rank where the ranks might otherwise differ."""
+        written = range(len(statement.sources))
+        if may_be_repeated(self._shape, move):
+            return sorted(written, key=lambda j: self._lowest_rank(statement.sources[j]))
+        return written
 
     def _near_and_far(self, statement: Statement) -> tuple[list[Operand], list[Operand]]:
         by, destinations = statement.by, statement.destinations

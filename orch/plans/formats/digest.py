@@ -47,6 +47,8 @@ def _op(op: Op) -> dict[str, Any]:
         form["share"] = op.share.position, op.share.blocks
         form["reduction"] = op.reduction
         form["ports"] = _counters(op.ports)
+        if op.add_order:
+            form["add_order"] = op.add_order
     elif isinstance(op, Barrier):
         form |= {"number": op.number, "blocks": op.blocks}
     elif isinstance(op, Pipeline):

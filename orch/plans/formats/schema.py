@@ -100,7 +100,8 @@ def _moving(name: str, form: Form) -> Schema:
             "dst_chunk": _operand(Role("local")),
         }
     share = _object({"tb_id": _whole(), "tbg_size": _whole(MAX_CHUNKS, 1)})
-    return _object(required, channel_ids=_IDS, reduce_op=_one_of(("sum", "min", "max")), tbg_info=share)
+    optional = {"add_order": _IDS | {"uniqueItems": True}} if form.sums_a_list else {}
+    return _object(required, channel_ids=_IDS, reduce_op=_one_of(("sum", "min", "max")), tbg_info=share, **optional)
 
 
 def _operands(operands: Operands) -> Schema:

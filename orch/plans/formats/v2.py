@@ -37,7 +37,7 @@ from orch.plans.ir import (
     Take,
     Transfer,
 )
-from orch.plans.op_catalog import CONTROLS, FORMS, REACH_KEYS, Operands, Role, form_of, summed
+from orch.plans.op_catalog import CONTROLS, FORMS, REACH_KEYS, Operands, Role, form_of, positions_as_listed, summed
 
 T = TypeVar("T")
 _LINK_TYPES = ("memory", "port")
@@ -183,7 +183,9 @@ class _BlockReader:
             for source, destination in zip(sources, destinations, strict=True)
         )
         ports = self._ports(node, moves) if kind == "port" else ()
-        return Transfer(site, name, moves, _share(node), node.choice("reduce_op", ("sum", "min", "max"), "sum"), ports)
+        reduction = node.choice("reduce_op", ("sum", "min", "max"), "sum")
+        add_order = _add_order(node, moves[0]) if form.sums_a_list and "add_order" in node else ()
+        return Transfer(site, name, moves, _share(node), reduction, ports, add_order)
 
     def _ports(self, node: JsonObject, moves: tuple[Move, ...]) -> tuple[Counter, ...]:
         ports = tuple(map(far_end, self._channels(node, "port")))
@@ -240,6 +242,16 @@ def _joined(node: JsonObject, entries: list[tuple[list[Operand], int]]) -> tuple
     if len(lengths) > 1:
         raise node.error(f"its operands have the sizes {sorted(lengths)}. Give them all the same 'size'.")
     return [operand for operands, _ in entries for operand in operands], lengths.pop()
+
+
+def _add_order(node: JsonObject, move: Move) -> tuple[int, ...]:
+    stated, listed = node.numbers("add_order"), positions_as_listed(move)
+    if sorted(stated) != list(range(len(listed))):
+        raise node.error(
+            f"'add_order' must name each entry of 'src_buff' once. List the numbers from 0 to {len(listed) - 1}, "
+            "in the order of adding."
+        )
+    return tuple(listed[entry] for entry in stated)
 
 
 def _share(node: JsonObject) -> Share:

@@ -27,7 +27,7 @@ from orch.plans.ir import (
     Transfer,
     simple_ops,
 )
-from orch.plans.op_catalog import BUFFER_LETTERS, Operands, form_of
+from orch.plans.op_catalog import BUFFER_LETTERS, Operands, form_of, positions_as_listed
 
 Json = dict[str, Any]
 _LETTERS = {buffer: letter for letter, buffer in BUFFER_LETTERS.items()} | {Buffer.PACKETS: "s"}
@@ -210,6 +210,9 @@ class _BlockWriter:
                 written["channel_type"] = kind
             if len(moves[0].sources) > 1:
                 written["reduce_op"] = op.reduction
+            if op.add_order:
+                entries = {position: entry for entry, position in enumerate(positions_as_listed(moves[0]))}
+                written["add_order"] = [entries[position] for position in op.add_order]
             if op.share != WHOLE:
                 written["tbg_info"] = {"tb_id": op.share.position, "tbg_size": op.share.blocks}
             yield written
@@ -231,5 +234,4 @@ class _BlockWriter:
 
 
 def _as_listed(move: Move) -> tuple[list[Operand], int]:
-    """The file lists a plain source before the packets that are added first."""
-    return sorted(move.sources, key=lambda source: source.buffer is Buffer.PACKETS), move.chunks
+    return [move.sources[position] for position in positions_as_listed(move)], move.chunks

@@ -2,6 +2,7 @@
 
 from orch.errors import UnsupportedError
 from orch.gc_pause import collector_paused
+from orch.plans.add_order import AddOrder
 from orch.plans.checker.limits import OverBudgetError
 from orch.plans.checker.safeguards import Safeguards
 from orch.plans.checker.verdict import Checked, examine
@@ -10,7 +11,6 @@ from orch.plans.ir import Block, Plan, Transfer, with_transfers
 from orch.plans.lowering.meetings import meeting, with_meetings
 from orch.plans.lowering.phases import assign_phases
 from orch.plans.lowering.program import Exchange, Phase, Program, Topology
-from orch.plans.lowering.rank_order import RankOrder
 from orch.plans.lowering.reduction import with_reduction
 from orch.plans.lowering.staging import Staging
 from orch.plans.ranges import require_in_range
@@ -33,7 +33,7 @@ def lower(
 def _on_one_island(plan: Plan, topology: Topology, checked: Checked | None, sizes_vary: bool) -> Program:
     safeguards = checked.safeguards if checked else Safeguards()
     entering = [0] * (safeguards.entry_barrier or (sizes_vary and safeguards.resize_barrier))
-    ordered = RankOrder(plan)
+    ordered = AddOrder(plan).applied
     phase = Phase(tuple(Block(block.rank, with_transfers(block.ops, ordered)) for block in plan.blocks))
     phase = meeting(phase, topology, entering, [0] * safeguards.exit_barrier)
     return Program(plan, topology, (phase,), safeguards, plan.reduction, sizes_vary)
@@ -51,7 +51,7 @@ def _across_islands(plan: Plan, topology: Topology, checked: Checked, sizes_vary
         phased = assign_phases(plan, checked, island_of_rank)
     except OverBudgetError as error:
         raise UnsupportedError(f"{refusal}: {error}. Use a smaller plan, or run it on one node.") from None
-    ordered = RankOrder(plan)
+    ordered = AddOrder(plan).applied
     ops = [[(phase, ordered(op) if isinstance(op, Transfer) else op) for phase, op in block] for block in phased.ops]
     staging = Staging(phased._replace(ops=ops), island_of_rank)
     stages: list[Phase | Exchange] = []
