@@ -12,6 +12,7 @@ from orch.settings import Geometry, Settings
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Verdict = Literal["ok", "error", "unknown"]
+SumOrder = Literal["rank-order", "same-on-all-ranks", "differs"]
 Seats = Sequence[tuple[str, int]]  # for each agent, its node's id and how many ranks it hosts
 UNFINISHED = ("queued", "running")
 _SILENCE_SECONDS = 20  # after which a dispatcher is reported as missing
@@ -35,6 +36,7 @@ class Report(Struct, frozen=True):
     plan: str  # the path as given
     verdict: Verdict
     findings: list[Finding]
+    sum_order: SumOrder | None = None  # None if nothing is summed, or if the verdict is `error`
 
 
 class Gpu(Struct, frozen=True):

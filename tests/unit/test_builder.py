@@ -21,7 +21,8 @@ def waits(plan):
 def test_the_examples_are_short_proved_and_right(path, ranks):
     assert len(path.read_text().splitlines()) < 40 and not re.search("signal|wait", path.read_text())
     plan = orch.load(path, gpus=ranks)
-    assert orch.check(plan) == orch.Report(str(path), "ok", [])
+    order = "same-on-all-ranks" if plan.collective == "allreduce" else None
+    assert orch.check(plan) == orch.Report(str(path), "ok", [], order)
     inputs = random_inputs(plan, 1237, "float16")
     assert_right(plan, inputs, orch.execute(plan, inputs))
 

@@ -14,9 +14,11 @@ from orch.plans.checker.ordering import Rules
 from orch.plans.checker.pipelines import Group, groups_of, without_idle_pipelines
 from orch.plans.checker.safeguards import NONE_NEEDED, Safeguards
 from orch.plans.checker.shapes import Shapes
+from orch.plans.checker.sum_order import worst_order
 from orch.plans.checker.walk import Walk, steps_at
 from orch.plans.ir import NO_SIZE_LIMIT, Plan
 from orch.plans.layout import UNIT, message_chunks, rounds
+from orch.records import SumOrder
 
 EVERY_SIZE = range(1, NO_SIZE_LIMIT)
 _BUDGET = 200_000  # steps and accesses, besides those of a few launches like the first
@@ -29,6 +31,7 @@ class Survey(NamedTuple):
     findings: Findings
     safeguards: Safeguards
     covered: range  # of units in a chunk
+    sum_order: SumOrder | None = None
     depends_on_split: bool = False  # whether slices have shapes that whole chunks do not
 
 
@@ -51,7 +54,7 @@ def survey_without_pipelines(plan: Plan, least: int, most: int, rules: Rules) ->
         return _Sweep(plan, shapes, least, most, rules).without_pipelines()
     # Few plans rely on packets that small sizes lack. If doing without them changes nothing, one size stands for all.
     wary = _Sweep(plan, shapes, least, most, rules._replace(small_packets=False)).without_pipelines()
-    if wary.findings.is_empty and not wary.safeguards.resize_barrier:
+    if wary.findings.has_no_hazard and not wary.safeguards.resize_barrier:
         return wary
     if wary.findings.verdict == "ok" and most >= shapes.roomy:
         roomy = _Sweep(plan, shapes, max(least, shapes.roomy), most, rules).without_pipelines()
@@ -73,7 +76,7 @@ def _without_relying_on_credits(
     few = Shapes(plan, [group._replace(slack=0) for group in groups])
     found = _with_pipelines(plan, few, least, most, Rules(credited=credited))
     with suppress(OverBudgetError):
-        if found.findings.is_empty and not Walk(plan, min(most, shapes.settled) * UNIT, with_data=False).stuck:
+        if found.findings.has_no_hazard and not Walk(plan, min(most, shapes.settled) * UNIT, with_data=False).stuck:
             return found
     return None
 
@@ -95,6 +98,7 @@ class _Sweep:
         self._plan, self._shapes, self._rules = plan, shapes, rules
         self._least, self._most, self._shift = least, most, shift
         self._findings, self._safeguards = Findings(), NONE_NEEDED
+        self._sum_order: SumOrder | None = None
         self._seen: set[Hashable] = set()
         self._left = _BUDGET + shapes.work // _SHAPE_WORK_PER_STEP
 
@@ -107,16 +111,15 @@ class _Sweep:
             least = min(reached, shapes.roomy)
         elif not shares_matter and most >= shapes.roomy:
             least = 1
-        return Survey(
-            self._findings, self._safeguards, range(least, NO_SIZE_LIMIT if most >= shapes.roomy else most + 1)
-        )
+        covered = range(least, NO_SIZE_LIMIT if most >= shapes.roomy else most + 1)
+        return Survey(self._findings, self._safeguards, covered, self._sum_order)
 
     def with_pipelines(self) -> Survey:
         least, most = self._least, self._most
         if (reached := self._examine_all(self._largest_of_each_shape())) is not None:
             self._try_last(self._shapes.last_size(least, most))
             most = reached
-        return Survey(self._findings, self._safeguards, range(least, most + 1))
+        return Survey(self._findings, self._safeguards, range(least, most + 1), self._sum_order)
 
     @property
     def _is_spent(self) -> bool:
@@ -163,8 +166,9 @@ class _Sweep:
 
     def _examine(self, size: int) -> int:
         self._findings.occasion = self._occasion(size)
-        safeguards, cost = examine_launch(self._plan, size * UNIT, self._findings, self._rules)
+        safeguards, cost, sum_order = examine_launch(self._plan, size * UNIT, self._findings, self._rules)
         self._safeguards |= safeguards
+        self._sum_order = worst_order((self._sum_order, sum_order))
         return cost
 
     def _occasion(self, size: int) -> Occasion | None:

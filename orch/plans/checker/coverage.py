@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from orch.errors import UnsoundSizeError
 from orch.gc_pause import collector_paused
 from orch.plans.checker.all_sizes import EVERY_SIZE
+from orch.plans.checker.sum_order import worst_order
 from orch.plans.checker.verdict import Checked, conclude, examine, faults_of, survey_within_limits
 from orch.plans.ir import Block, Pipeline, Plan
 from orch.plans.layout import UNIT, chunk_bytes_at, require_splittable, slice_paddings
@@ -60,6 +61,7 @@ class Coverage:
 def joined(one: Checked, other: Checked) -> Checked:
     """For one program that serves the launches of both."""
     report = other.report if one.report.verdict == "ok" != other.report.verdict else one.report
+    report = replace(report, sum_order=worst_order((one.report.sum_order, other.report.sum_order)))
     return one._replace(report=report, safeguards=one.safeguards | other.safeguards)
 
 

@@ -9,6 +9,7 @@ from orch.plans.ir import Site
 from orch.records import Finding, Verdict
 
 ERROR_KINDS = ("out-of-range", "deadlock", "race", "wrong-result")
+RANKS_DIFFER = "ranks-differ"
 
 
 def list_numbers(noun: str, numbers: Iterable[int]) -> str:
@@ -75,8 +76,9 @@ class Findings:
         return self._groups.keys() == other._groups.keys()
 
     @property
-    def is_empty(self) -> bool:
-        return not self._groups
+    def has_no_hazard(self) -> bool:
+        """Whether nothing was found but, at most, how sums round, which no rule of ordering changes."""
+        return all(kind == RANKS_DIFFER for kind, _ in self._groups)
 
     @property
     def verdict(self) -> Verdict:

@@ -109,6 +109,7 @@ def report_weak_orders(
         fenced_ops=fences.ops,
         moves_padding=memory.moves_padding,
         unproven=False,
+        sums_may_race=False,
     )
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from orch.plans.add_order import AddOrder
+from orch.plans.checker.sum_trees import LEAF, SumTrees
 from orch.plans.checker.values import INPUTS, Value, reduced, shifted
 from orch.plans.checker.walk import PACKETS, SCRATCH, Action, Region, Walk
 from orch.plans.collectives import COLLECTIVES
@@ -77,7 +79,7 @@ class Runs:
     __slots__ = ("histories", "starts")
 
     def __init__(self, space: int) -> None:
-        self.starts, self.histories = [0], [History(((space, 0, 1),), {}, {}, [])]
+        self.starts, self.histories = [0], [History(((space, 0, 1, LEAF),), {}, {}, [])]
 
     def cut(self, byte: int) -> int:
         """Returns the position of the run that then starts there."""
@@ -99,14 +101,16 @@ class Runs:
 
 
 class Memory:
-    def __init__(self, walk: Walk) -> None:
+    def __init__(self, walk: Walk, trees: SumTrees | None = None) -> None:
+        """With `trees`, sums of the same inputs in different orders are different values. All ops must then sum."""
         self._walk, plan = walk, walk.plan
+        self._trees, self._add_order = trees, AddOrder(plan)
         self.input_bytes = max(1, *(spec.input for spec in plan.specs)) * walk.chunk_bytes
         self.spaces = [Runs(space) for space in range(4 * plan.ranks)]
         for rank, spec in enumerate(plan.specs):
             space, start = walk.address(Operand(rank, Buffer.INPUT, 0))
             for _, _, history in self.spaces[space].between(start, start + spec.input * walk.chunk_bytes):
-                history.value = ((INPUTS, rank * self.input_bytes - start, 1),)
+                history.value = ((INPUTS, rank * self.input_bytes - start, 1, LEAF),)
         self._part_bytes = max(1, chunks_per_part(plan) if plan.collective in COLLECTIVES else 1) * walk.chunk_bytes
         self.moves_padding = False
         self.needs: list[Need] = []
@@ -128,13 +132,15 @@ class Memory:
         assert isinstance(op, Transfer)
         chain = action.packet_chain or action.port_chain or action.block_chain
         operands = [self._read(action, chain, space, start) for space, start in action.sources]
+        if self._trees and len(operands) > 2:
+            operands = [operands[position] for position in self._add_order.positions(op)]
         pieces = operands[0] if len(operands) == 1 else self._reduce(operands, op.reduction == "sum")
         for space, start in action.destinations:
             first = start
             for end, value in pieces:
                 value = shifted(value, -start)
                 self._write(action, chain, (space, first, start + end), value)
-                if space & 3 < SCRATCH and any(offset % self._part_bytes for _, offset, _ in value):
+                if space & 3 < SCRATCH and any(offset % self._part_bytes for _, offset, _, _ in value):
                     self.moves_padding = True
                 first = start + end
             if space & 3 < SCRATCH:
@@ -143,14 +149,16 @@ class Memory:
     def _reduce(self, operands: list[Pieces], counts_repeats: bool) -> Pieces:
         ends = sorted({end for pieces in operands for end, _ in pieces})
         if len(ends) == 1:
-            return [(ends[0], reduced([pieces[0][1] for pieces in operands], self.input_bytes, counts_repeats))]
+            values = [pieces[0][1] for pieces in operands]
+            return [(ends[0], reduced(values, self.input_bytes, counts_repeats, self._trees))]
         self._walk.count_accesses(len(ends) * len(operands))
         result: Pieces = []
         for end in reversed(ends):
             for pieces in operands:
                 if len(pieces) > 1 and pieces[-2][0] >= end:
                     pieces.pop()
-            result.append((end, reduced([pieces[-1][1] for pieces in operands], self.input_bytes, counts_repeats)))
+            values = [pieces[-1][1] for pieces in operands]
+            result.append((end, reduced(values, self.input_bytes, counts_repeats, self._trees)))
         return result[::-1]
 
     def _runs(self, space: int, first: int, last: int) -> list[tuple[int, int, History]]:

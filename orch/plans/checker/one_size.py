@@ -5,6 +5,8 @@ from functools import partial
 from random import Random
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from orch.plans.checker.deadlocks import report_deadlocks, report_drift
 from orch.plans.checker.findings import ERROR_KINDS, Findings
 from orch.plans.checker.hazards import (
@@ -20,10 +22,13 @@ from orch.plans.checker.pairing import AS_WALKED, Pairing
 from orch.plans.checker.results import report_wrong_results
 from orch.plans.checker.safeguards import Safeguards
 from orch.plans.checker.sharing import Sharing
+from orch.plans.checker.sum_order import report_racing_sums, report_sum_order, sums_inputs
+from orch.plans.checker.sum_trees import SumTrees
 from orch.plans.checker.walk import Cut, Walk
 from orch.plans.ir import Barrier, Plan
 from orch.plans.layout import share_span
 from orch.plans.wait_messages import describe_wait
+from orch.records import SumOrder
 
 _MOST_OTHER_SCHEDULES = 64
 _COST_OF_OTHER_SCHEDULES = 100_000
@@ -32,6 +37,7 @@ _COST_OF_OTHER_SCHEDULES = 100_000
 class LaunchOutcome(NamedTuple):
     safeguards: Safeguards
     cost: int
+    sum_order: SumOrder | None = None
 
 
 def examine_launch(
@@ -39,12 +45,16 @@ def examine_launch(
 ) -> LaunchOutcome:
     """An error is reported only if one real schedule shows it, and `ok` only if it holds for them all."""
     walk = Walk(plan, chunk_bytes, cut=cut)
-    memory = Memory(walk)
     if walk.stuck:
-        _report_schedule(walk, memory, findings)
+        _report_schedule(walk, Memory(walk), findings)
         return LaunchOutcome(Safeguards(), walk.cost)
-    pairing = Sharing(walk, rules).pairing
+    trees = SumTrees() if sums_inputs(plan) else None
+    memory, pairing = Memory(walk, trees), Sharing(walk, rules).pairing
     lacking = lacking_orders(walk, memory, pairing, rules)
+    racing_sums = lacking.conflicts if trees else []
+    if racing_sums:  # two sums of the same inputs may race, and leave the result right but for its rounding
+        memory = Memory(walk)
+        lacking = lacking_orders(walk, memory, pairing, rules)
     races = Ordering(walk, AS_WALKED).unmet(lacking.conflicts) if pairing.is_open else lacking.conflicts
     report_needs(walk, "race", races, findings)
     report_launch_edges(walk, lacking, findings)
@@ -64,7 +74,13 @@ def examine_launch(
             findings.absorb(doubts)
     if lacking.conflicts or doubts.has("unknown"):
         return LaunchOutcome(Safeguards(), cost)
-    return LaunchOutcome(report_weak_orders(walk, memory, pairing, rules, lacking, findings), cost)
+    safeguards = report_weak_orders(walk, memory, pairing, rules, lacking, findings)
+    if trees is None or findings.has(*ERROR_KINDS):
+        return LaunchOutcome(safeguards, cost)
+    if racing_sums:
+        sum_order = report_racing_sums(walk, racing_sums[0], findings)
+        return LaunchOutcome(replace(safeguards, sums_may_race=True), cost, sum_order)
+    return LaunchOutcome(safeguards, cost, report_sum_order(walk, memory, trees, findings))
 
 
 def _report_schedule(walk: Walk, memory: Memory, findings: Findings) -> None:

@@ -10,7 +10,8 @@ from orch.plans.checker.blame import Lineage, Suspect
 from orch.plans.checker.findings import Findings, list_numbers
 from orch.plans.checker.hazards import describe_region
 from orch.plans.checker.memory import History, Memory
-from orch.plans.checker.values import INPUTS, UNTRACED, Value, origins
+from orch.plans.checker.sum_trees import LEAF
+from orch.plans.checker.values import INPUTS, UNTRACED, Value, hold_same_inputs, origins
 from orch.plans.checker.walk import Region, Walk
 from orch.plans.collectives import COLLECTIVES
 from orch.plans.ir import Buffer, Operand, Transfer
@@ -34,7 +35,7 @@ def report_wrong_results(walk: Walk, memory: Memory, findings: Findings) -> None
         ((space, start, end), history, expected)
         for (space, first, last), expected in _expected(walk, memory, _likeliest_shift(walk, memory))
         for start, end, history in memory.spaces[space].between(first, last)
-        if history.value != expected
+        if not hold_same_inputs(history.value, expected)
     ]
     if wrong and plan.has_source_lines and _report_likeliest_line(walk, memory, wrong, racy, findings):
         return
@@ -80,7 +81,8 @@ def _expected(walk: Walk, memory: Memory, shift: int) -> Iterator[tuple[Region, 
         for part in range(0, parts, at_once):
             senders, input_part = collective.contributors(plan, rank, part, shift)
             first, origin = start + part * part_bytes, senders[0] * memory.input_bytes + input_part * part_bytes
-            yield (space, first, first + at_once * part_bytes), ((INPUTS, origin - first, (1 << len(senders)) - 1),)
+            expected = INPUTS, origin - first, (1 << len(senders)) - 1, LEAF
+            yield (space, first, first + at_once * part_bytes), (expected,)
 
 
 def _explain(

@@ -11,6 +11,7 @@ from orch.plans.checker.one_size import examine_launch
 from orch.plans.checker.ordering import Rules
 from orch.plans.checker.safeguards import Safeguards
 from orch.plans.checker.shapes import ROUNDS
+from orch.plans.checker.sum_order import report_unknown_order, sums_inputs
 from orch.plans.checker.upstream import report_upstream_differences, upstream_span
 from orch.plans.ir import Plan
 from orch.plans.layout import UNIT, chunk_bytes_at, message_chunks, rounds, share_span
@@ -52,7 +53,11 @@ def examine(plan: Plan, size: int | None = None) -> Checked:
 
 
 def conclude(plan: Plan, found: Survey) -> Checked:
-    report = Report(plan.origin, found.findings.verdict, found.findings.listed())
+    verdict = found.findings.verdict
+    sum_order = found.sum_order if verdict == "ok" else None
+    if verdict == "unknown" and sums_inputs(plan):
+        sum_order = report_unknown_order(plan, found.findings)
+    report = Report(plan.origin, verdict, found.findings.listed(), sum_order)
     if report.verdict != "ok":
         return Checked(report, Safeguards())
     return Checked(report, found.safeguards, found.covered, found.depends_on_split)

@@ -21,6 +21,8 @@ from orch.plans.checker.ordering import Ordering, Rules
 from orch.plans.checker.pairing import Pairing
 from orch.plans.checker.shapes import Shapes
 from orch.plans.checker.sharing import Sharing
+from orch.plans.checker.sum_order import sums_inputs
+from orch.plans.checker.sum_trees import SumTrees
 from orch.plans.checker.verdict import Checked
 from orch.plans.checker.walk import Action, Turn, Walk
 from orch.plans.ir import Barrier, Block, Counter, Plan, SimpleOp, Transfer, simple_ops
@@ -44,7 +46,8 @@ def assign_phases(plan: Plan, checked: Checked, island_of_rank: Sequence[int]) -
     if sharing.pairing.takes:  # a take's phase must suit the last ticket that it can draw
         walk = Walk(flat, units * UNIT, latest_tickets=sharing.pairing.latest_tickets)
         sharing = Sharing(walk, Rules(small_packets=False))
-    memory = Memory(walk)
+    # Where one sum replaces another of the same inputs, that order decides the result's bits.
+    memory = Memory(walk, SumTrees() if sums_inputs(plan) and not checked.safeguards.sums_may_race else None)
     _require_ready_packets(plan, memory)
     rules = Rules(queued_ports=False, island_of_rank=island_of_rank, small_packets=False)
     clock = _Clock(walk, sharing.pairing, island_of_rank)
