@@ -42,7 +42,7 @@ def build_from_file(path: str, name: str | None, choices: PlanChoices) -> Plan:
     suffix = "".join(f"_{key}={value}" for key, value in choices.params.items())
     title = (made.name or f"{name or Path(origin).stem}_n{ranks}") + suffix
     if isinstance(made, Plan):
-        return reread(replace(made, name=title), origin)
+        return reread(replace(made, name=title, built_in=False), origin)
     made.name = title
     return made.plan()
 

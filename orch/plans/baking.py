@@ -32,6 +32,7 @@ from orch.plans.op_catalog import FORMS
 
 def baked(plan: Plan, split: int, threads: int | None) -> Plan:
     """A split plan must get the verdict that the whole one has."""
+    plan = replace(plan, built_in=False)
     if threads not in (None, plan.threads):
         plan = replace(plan, threads=threads, name=f"{plan.name}_t{threads}")
     if split == 1:

@@ -231,6 +231,7 @@ class Plan(Struct, frozen=True, kw_only=True, dict=True):
     max_size: int = NO_SIZE_LIMIT
     dialect: str = "v2"
     origin: str = ""  # the path as given
+    built_in: bool = False  # as orch's own copy of it records. See `algorithms.algo_in_name` for other copies
     from_xml: bool = False  # so that advice names the keys of the user's file, and not those of its translation
     digest: str = ""  # of the content, however the file was saved
     source: bytes = b""

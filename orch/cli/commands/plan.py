@@ -36,10 +36,11 @@ def new(
     """
     from orch.loading.naming import warn_of_idle_nodes
     from orch.plans.algorithms import new_plan
+    from orch.plans.formats.v2_writer import write_v2
 
     plan = new_plan(collective, gpus, algo, nodes, root=root or 0, inplace=inplace)
     warn_of_idle_nodes(plan, nodes, was_built=True)
-    _write(output, plan.source, plan.name)
+    _write(output, write_v2(plan), plan.name)
 
 
 def algos(as_json: Json = False, as_csv: Csv = False) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from orch.errors import UsageError
 from orch.plans.algorithms import allgather, allreduce, permutations, reducescatter, rooted, two_level
 from orch.plans.algorithms.ranks import Ranks
+from orch.plans.algorithms.released import is_replaced_built_in
 from orch.plans.builder.authoring import Builder
 from orch.plans.collectives import require_collective
 from orch.plans.ir import Plan
@@ -102,6 +103,7 @@ def new_plan(
     shape = f"{nodes}x{gpus // nodes}" if name in TWO_LEVEL else f"n{gpus}"
     form = "" if inplace == usual else "_in" if inplace else "_out"
     builder.name = f"{algorithm.collective}_{name}_{shape}{f'_root{root}' if root else ''}{form}"
+    builder.built_in = True
     return builder.plan()
 
 
@@ -126,29 +128,47 @@ def single_rank_plan(collective: str) -> Plan:
     return b.plan()
 
 
-def _parts_of_name(plan: Plan) -> re.Match[str] | None:
-    pattern = rf"{re.escape(plan.collective)}_([a-z]+)_(?:n\d+|(\d{{1,4}})x\d+)(?:_root\d+)?(?:_in|_out)?"
-    return re.fullmatch(pattern, plan.name)
-
-
 def algo_in_name(plan: Plan) -> str | None:
-    """If the plan has the name of a built-in."""
-    match = _parts_of_name(plan)
-    return match[1] if match and (plan.collective, match[1]) in {each[:2] for each in ALGORITHMS} else None
+    """Returns the algorithm of a plan that is a built-in, of this release or an earlier one."""
+    named = _named_algorithm(plan)
+    return named[0] if named and _is_built_in(plan) else None
 
 
 def namesake(plan: Plan, inplace: bool) -> Plan | None:
-    """Today's built-in of the algorithm that a plan's name stands for."""
-    with suppress(UsageError):
-        if match := _parts_of_name(plan):
-            return new_plan(plan.collective, plan.ranks, match[1], int(match[2] or 1), root=plan.root, inplace=inplace)
-    return None
+    """Returns today's plan of the same algorithm and shape, in the given form, if the plan is a built-in."""
+    return _built_from_name(plan, inplace) if _is_built_in(plan) else None
 
 
 def is_outdated(plan: Plan) -> bool:
-    """Whether it has the name of a built-in, and other content."""
-    today = namesake(plan, plan.inplace)
-    return today is not None and today.name == plan.name and today.digest != plan.digest
+    """Whether the plan is a built-in that orch now builds differently."""
+    if not plan.built_in:
+        return _named_algorithm(plan) is not None and is_replaced_built_in(plan.digest)
+    today = _built_from_name(plan, plan.inplace)
+    return today is not None and today.digest != plan.digest
+
+
+def _is_built_in(plan: Plan) -> bool:
+    """A user's plan can have any name, so one that does not record its origin must also have a built-in's content."""
+    if plan.built_in or is_outdated(plan):
+        return True
+    today = _built_from_name(plan, plan.inplace)
+    return today is not None and today.digest == plan.digest
+
+
+def _named_algorithm(plan: Plan) -> tuple[str, int] | None:
+    """Returns the algorithm and the node count that the plan's name would stand for in a built-in."""
+    pattern = rf"{re.escape(plan.collective)}_([a-z]+)_(?:n\d+|(\d{{1,4}})x\d+)(?:_root\d+)?(?:_in|_out)?"
+    match = re.fullmatch(pattern, plan.name)
+    if match and (plan.collective, match[1]) in {each[:2] for each in ALGORITHMS}:
+        return match[1], int(match[2] or 1)
+    return None
+
+
+def _built_from_name(plan: Plan, inplace: bool) -> Plan | None:
+    if named := _named_algorithm(plan):
+        with suppress(UsageError):
+            return new_plan(plan.collective, plan.ranks, *named, root=plan.root, inplace=inplace)
+    return None
 
 
 def tune_again(name: str) -> str:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from orch.errors import PlanError, UsageError
 from orch.gc_pause import collector_paused
 from orch.plans.builder.blocks import with_blocks
@@ -111,6 +113,7 @@ class Builder:
         self._collective, self._inplace, self._spec = kind.name, bool(inplace), RankSpec(inputs, outputs, 0)
         self._program: list[Statement | HandSync] = []
         self._chunks_named = 0
+        self.built_in = False  # only orch's own algorithms set this
 
     def copy(
         self,
@@ -180,7 +183,8 @@ class Builder:
             timetable = inferred(shape, [each for each in pieces if isinstance(each, Piece)], bool(self._pipeline))
         else:
             timetable = as_written(pieces)
-        return reread(with_blocks(shape, timetable, self._lanes, self._pipeline, self._via), name)
+        plan = with_blocks(shape, timetable, self._lanes, self._pipeline, self._via)
+        return reread(replace(plan, built_in=self.built_in), name)
 
     def _peers(self, peers: int | Iterable[int]) -> tuple[int, ...]:
         return tuple(_rank("The peer", peer, self.gpus) for peer in (peers if isinstance(peers, Iterable) else [peers]))

@@ -43,7 +43,7 @@ def parse_plan(data: bytes, origin: str) -> Plan:
 
 def reread(plan: Plan, origin: str) -> Plan:
     """A plan that orch made goes through JSON, so that the queue and the agents get exactly what was checked."""
-    return parse_plan(write_v2(plan, source_lines=True), origin)
+    return parse_plan(write_v2(plan, own_copy=True), origin)
 
 
 def _count_ops(gpus: list[Any]) -> int:

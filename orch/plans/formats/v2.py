@@ -62,6 +62,7 @@ def read_v2(root: JsonObject, gpus: list[JsonObject]) -> Plan:
         blocks=tuple(blocks),
         double_scratch=root.flag("use_double_scratch_buffer", False),
         reuse_resources=root.flag("reuse_resources", False),
+        built_in=root.members.get("orch_origin") == "built-in",
         alignment=root.number("buffer_alignment", 16, least=1),
     )
 

@@ -38,13 +38,14 @@ def save_v2(plan: Plan, path: str | os.PathLike[str]) -> None:
     write_file(path, write_v2(plan))
 
 
-def write_v2(plan: Plan, *, source_lines: bool = False) -> bytes:
-    """Source lines are for orch's own copy. In a file that is handed on, they would go stale."""
-    ranks = [_RankWriter(rank, counts, source_lines) for rank, counts in enumerate(_link_counts(plan))]
+def write_v2(plan: Plan, *, own_copy: bool = False) -> bytes:
+    """Only orch's own copy records source lines, or being a built-in. In a user's file, both would go stale."""
+    ranks = [_RankWriter(rank, counts, own_copy) for rank, counts in enumerate(_link_counts(plan))]
     for block in plan.blocks:
         ranks[block.rank].add(block)
     document = {
         "name": plan.name,
+        **({"orch_origin": "built-in"} if own_copy and plan.built_in else {}),
         "collective": plan.collective,
         **({} if recorded_root(plan) is None else {"root": plan.root}),
         "protocol": plan.protocol,
