@@ -1,19 +1,24 @@
 """The checker against a judge that tries every order, on plans that are written at random."""
 
+from collections import Counter
 from itertools import groupby
 
 import pytest
 from msgspec.structs import replace
 
+from orch.plans.checker.hazards import Fences
+from orch.plans.checker.launches import _Launches
 from orch.plans.checker.ordering import Ordering, are_threads_own
 from orch.plans.checker.pipelines import groups_of
 from orch.plans.checker.shapes import Shapes
 from orch.plans.checker.spares import find_spares
 from orch.plans.checker.verdict import examine
 from orch.plans.collectives import Collective
-from tests.support.judge import fault_of
+from tests.support.judge import Machine, fault_of
+from tests.support.judge_by_delays import fault_by_delays
+from tests.support.random_relays import random_relay, weakened_program
 from tests.support.samples import LARGE
-from tests.support.trial_by_judge import Disagreement, plan_of_seed, try_seeds
+from tests.support.trial_by_judge import Disagreement, judged, plan_of_seed, try_on_more_ranks, try_seeds
 
 SEEDS = range(20_000 if LARGE else 400)
 
@@ -60,6 +65,64 @@ def test_the_judge_catches_a_weaker_checker(weaken, monkeypatch):
     weaken(monkeypatch)
     with pytest.raises(Disagreement, match="ok, but the judge finds a fault"):
         try_seeds(SEEDS)
+
+
+@pytest.mark.parametrize(
+    ("write_plan", "count"), [(random_relay, 10_000 if LARGE else 120), (weakened_program, 500 if LARGE else 6)]
+)
+def test_they_agree_on_three_and_four_ranks_with_launches_back_to_back(write_plan, count):
+    tally = Counter(outcome for seed in range(count) for outcome in try_on_more_ranks(write_plan, seed))
+    print(dict(tally))
+    assert tally["unknown"] < 0.02 * count and tally["ok"] == tally["right on two islands"]
+    assert all(tally[outcome] > 0.02 * count for outcome in ("ok", "race"))
+    assert count < 100 or min(tally["ok on 3 ranks"], tally["ok on 4 ranks"]) > 0.1 * count
+
+
+def every_store_has_landed_by_the_next_launch(monkeypatch):
+    monkeypatch.setattr("orch.plans.checker.launches._unread_stores", lambda history: [])
+
+
+def scratch_stays_put_when_the_size_changes(monkeypatch):
+    monkeypatch.setattr("orch.plans.checker.launches._Launches.race_anywhere", lambda *_: False)
+
+
+def any_peers_start_shows_that_all_have_exited(monkeypatch):
+    def everyone(self, action, exited_before=_Launches.exited_before):
+        ranks = exited_before(self, action)
+        return (1 << len(self._exits)) - 1 if ranks.bit_count() > 1 else ranks
+
+    monkeypatch.setattr(_Launches, "exited_before", everyone)
+
+
+def no_fence_is_needed(monkeypatch):
+    monkeypatch.setattr("orch.plans.checker.hazards.fences_needed", lambda *_: Fences([], [], frozenset()))
+
+
+@pytest.mark.parametrize(
+    "weaken",
+    [
+        every_store_has_landed_by_the_next_launch,
+        scratch_stays_put_when_the_size_changes,
+        any_peers_start_shows_that_all_have_exited,
+        no_fence_is_needed,
+    ],
+)
+def test_on_more_ranks_the_judge_catches_a_weaker_checker(weaken, monkeypatch):
+    weaken(monkeypatch)
+    with pytest.raises(Disagreement, match="ok, but the judge finds a fault"):
+        for seed in range(1000):
+            try_on_more_ranks(random_relay, seed)
+
+
+def test_delays_find_what_trying_every_order_does():
+    tally = Counter()
+    for seed in SEEDS[: len(SEEDS) // 4]:
+        plan, entry_barrier = plan_of_seed(seed), seed % 2 == 0
+        if not Machine(plan, [1], True, True).contested:
+            is_faulty = bool(judged(seed, 1, entry_barrier))
+            assert bool(fault_by_delays(plan, [1, 1, 1], entry_barrier, seed=seed)) == is_faulty, seed
+            tally[is_faulty] += 1
+    assert min(tally[True], tally[False]) > 10
 
 
 def test_data_ops_whose_barrier_is_dropped_may_run_in_either_order():

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from orch.plans.ir import Barrier, Flush, Pipeline, Post, Take, Transfer
 
 LONG_AFTER = 1000  # launches' worth of spare signals
+FENCE = "fence", None  # matters only to `judge_by_delays.py`, where stores can land late
 
 
 class Fault(Exception):
@@ -26,38 +27,47 @@ class Work(NamedTuple):
     launch: int
     awaited: tuple = ()  # cells whose flag must be this launch's
     verbatim: bool = False
+    fenced: bool = False  # its packets cannot overtake its plain stores
     stores: tuple = ()  # of (cell, number), by the caller
     expects: tuple = ()
 
 
 def fault_of(plan, units, entry_barrier=True, exit_barrier=True):
     """What some order does wrong with `units` of 16 bytes in a chunk, or None."""
+    launches = 3 if plan.double_scratch and not entry_barrier else 2
+    machine = Machine(plan, [units] * launches, entry_barrier, exit_barrier)
+    return first_fault(machine, machine.explore)
+
+
+def first_fault(machine, explore):
+    """Explores the first launches and, if spare signals pile up, also launches long after them."""
+    drift = machine.drift()
+    if any(change < 0 for change in drift.values()):
+        return "a counter runs dry"
     try:
-        machine = Machine(plan, units, entry_barrier, exit_barrier)
-        drift = machine.drift()
-        if any(change < 0 for change in drift.values()):
-            return "a counter runs dry"
-        machine.explore({})
+        explore(machine.start({}))
         if drift:
-            machine.explore({counter: LONG_AFTER * change for counter, change in drift.items()})
+            explore(machine.start({counter: LONG_AFTER * change for counter, change in drift.items()}))
     except Fault as fault:
         return str(fault)
     return None
 
 
 class Machine:
-    def __init__(self, plan, units, entry_barrier, exit_barrier):
-        self.plan, self.units = plan, units
+    def __init__(self, plan, units_of_launches, entry_barrier, exit_barrier, unfenced=()):
+        """`unfenced` names the signals and packet ops that do not wait for their block's stores to land."""
+        self.plan, self.unfenced = plan, unfenced
         self.cells, self.packet_cells, self.works = {}, set(), []
-        # Packets that no op tells apart travel together.
-        shares = [self.share_of(op, move) for op in plan.transfers for move in op.moves if op.name.endswith("pkt")]
-        self.packet_edges = {0} | {edge % units for share in shares for edge in (share.start, share.stop)}
         self.threads = [[] for _ in range(len(plan.blocks) + plan.ranks)]
-        for launch in range(1, 4 if plan.double_scratch and not entry_barrier else 3):
+        for launch, units in enumerate(units_of_launches, 1):
+            self.units = units
+            # Packets that no op tells apart travel together.
+            shares = [self.share_of(op, move) for op in plan.transfers for move in op.moves if op.name.endswith("pkt")]
+            self.packet_edges = {0} | {edge % units for share in shares for edge in (share.start, share.stop)}
             for number, block in enumerate(plan.blocks):
                 self.threads[number] += [("wait", ("go", number), launch)]
                 self.threads[number] += self.steps_of(number, block.ops, launch, None)
-                self.threads[number] += [("post", ("done", number))]
+                self.threads[number] += [FENCE, ("post", ("done", number))]
             for rank in range(plan.ranks):
                 self.threads[len(plan.blocks) + rank] += self.caller(rank, launch, entry_barrier, exit_barrier)
         users = defaultdict(set)
@@ -110,6 +120,8 @@ class Machine:
 
     def steps_of(self, thread, ops, launch, window):
         for op in ops:
+            if self.is_fenced(op):
+                yield FENCE
             if isinstance(op, Pipeline):
                 unit = op.unit_bytes // 16
                 for start in range(0, op.chunks * self.units, unit):
@@ -128,6 +140,14 @@ class Machine:
             elif isinstance(op, Flush):
                 for port in op.counters:
                     yield from self.flush(thread, port)
+
+    def is_fenced(self, op):
+        if isinstance(op, Transfer):
+            sends_packets = any(to.buffer == "packets" for move in op.moves for to in move.destinations)
+            return bool(op.ports) or (sends_packets and op.name not in self.unfenced)
+        if isinstance(op, Post):
+            return op.name not in self.unfenced or any(end.kind == "port" for end in op.counters)
+        return isinstance(op, Barrier)
 
     def flush(self, thread, port):
         receipt = "flushed", thread
@@ -151,7 +171,7 @@ class Machine:
                 )
         for part in filter(None, parts):
             awaited = [cell for sources, _ in part for cell in sources if cell in self.packet_cells and not verbatim]
-            yield self.work(part, launch, awaited, verbatim)
+            yield self.work(part, launch, awaited, verbatim, self.is_fenced(op))
 
     def transfer(self, thread, op, launch, window):
         if not op.ports:
@@ -169,7 +189,7 @@ class Machine:
         posts, draws = (Counter(step[1] for step in steps if step[0] == kind) for kind in ("post", "draw"))
         return {counter: posts[counter] - count for counter, count in draws.items() if posts[counter] != count}
 
-    def explore(self, surplus):
+    def start(self, surplus):
         counts = Counter(surplus)
         for rank, spec in enumerate(self.plan.specs):
             counts.update({(rank, "semaphore", rank, number): value for number, value in enumerate(spec.semaphores)})
@@ -179,7 +199,9 @@ class Machine:
             for cell in range(len(self.cells))
         ]
         ports = sorted({step[1] for steps in self.threads for step in steps if step[0] == "request"})
-        start = State([0] * len(self.threads), dict.fromkeys(ports, ()), {}, {}, dict(counts), {}, memory)
+        return State([0] * len(self.threads), dict.fromkeys(ports, ()), {}, {}, dict(counts), {}, memory)
+
+    def explore(self, start):
         seen, pending = set(), [start]
         while pending:
             state = pending.pop()
@@ -281,13 +303,16 @@ class State(NamedTuple):
 
     def after_work(self, actor, step, number, stores):
         after = self.copy()
-        for cell, value in stores.items():
-            after.memory[cell] = value
-        if left := tuple(other for other in after.unfinished.pop(actor, step[1]) if other != number):
-            after.unfinished[actor] = left
-        else:
-            after.advance(actor)
+        after.finish_work(actor, step, number, stores)
         return after
+
+    def finish_work(self, actor, step, number, stores):
+        for cell, value in stores.items():
+            self.memory[cell] = value
+        if left := tuple(other for other in self.unfinished.pop(actor, step[1]) if other != number):
+            self.unfinished[actor] = left
+        else:
+            self.advance(actor)
 
     def perform(self, actor, step):
         """Any step but work on memory. False if it has to wait."""
@@ -309,7 +334,7 @@ class State(NamedTuple):
         elif kind == "wait":
             if self.counts.get(subject, 0) < step[2]:
                 return False
-        elif self.queues[subject] if kind == "drain" else subject:
+        elif (kind == "drain" and self.queues[subject]) or (kind == "work" and subject):
             return False
         self.advance(actor)
         return True

@@ -20,7 +20,7 @@ class Call(NamedTuple):
 class RandomProgram:
     """It reads only what has been stored. With `then_right`, it keeps its inputs and ends with a plain allgather."""
 
-    def __init__(self, seed, then_right=False):
+    def __init__(self, seed, then_right=False, calls=12):
         self.random = random = Random(seed)
         self.ranks, self.per_part = random.randint(2, 5), random.randint(1, 3)
         self.collective = "allgather" if then_right else random.choice(["allreduce", "allgather", "reducescatter"])
@@ -35,7 +35,7 @@ class RandomProgram:
         self.ways = random.choice([ways, *([way] for way in ways)])
         self.blocks = random.choice([1, 1, 3])
         self.stored = {self.cell("input", rank, c) for rank in range(self.ranks) for c in range(self.lengths["input"])}
-        self.calls = [self.draw(["output", "scratch"] if then_right else list(self.lengths)) for _ in range(12)]
+        self.calls = [self.draw(["output", "scratch"] if then_right else list(self.lengths)) for _ in range(calls)]
         if then_right:
             for rank in range(self.ranks):
                 everywhere = [("output", peer, rank * self.per_part) for peer in range(self.ranks)]

@@ -95,12 +95,14 @@ def report_weak_orders(
     excluded = set(lacking.in_orch)
     met = [need for need in memory.needs if need.reason is not Reason.PACKET and need not in excluded]
     report_needs(walk, "missing-barrier", (need for need in lacking.as_written if need not in excluded), findings)
-    fences = fences_needed(walk, pairing, met, rules)
+    behind_fences = Ordering(walk, pairing, rules._replace(relaxed_signals=False, packet_ops=frozenset()))
+    # The order as written is at hand, and mostly enough.
+    between_launches = launch_races(walk, memory, lacking.written_order, behind_fences)
+    if any(between_launches):
+        between_launches = launch_races(walk, memory, Ordering(walk, pairing, rules), behind_fences)
+    fences = fences_needed(walk, pairing, met + between_launches.unfenced, rules)
     report_needs(walk, "relaxed-signal", fences.for_relaxed_signals, findings)
     report_needs(walk, "packet-order", fences.for_packets, findings)
-    between_launches = launch_races(walk, memory, lacking.written_order)  # which is at hand, and mostly enough
-    if between_launches.unmet or between_launches.if_resized:
-        between_launches = launch_races(walk, memory, Ordering(walk, pairing, rules))
     report_needs(walk, "launch-race", between_launches.unmet, findings)
     return Safeguards(
         entry_barrier=findings.has("early-entry", "launch-race"),
@@ -156,6 +158,8 @@ def describe_accesses(walk: Walk, need: Need) -> tuple[str, str]:
     """What the two actions use, and a line on each."""
 
     def line(action: Action, stores: bool) -> str:
+        if not action.op and need.reason is Reason.NEXT_LAUNCH:
+            return f"  rank {action.rank} finishes, and so lets a later launch store to it"
         if not action.op:
             return f"  rank {action.rank} {'starts' if action is walk.starts[action.rank] else 'finishes'}"
         return f"  {action.op.describe()} {'stores to' if stores else 'reads'} it"

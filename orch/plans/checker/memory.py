@@ -26,6 +26,7 @@ class Reason(Enum):
     ENTRY = auto()  # an access to a peer's input or output, after that peer's start
     EXIT = auto()  # and before its exit
     FLUSH = auto()  # a port's read of its own rank's input or output, before the exit
+    NEXT_LAUNCH = auto()  # a store to scratch, before the exit of a rank that lets a later launch store there
     PAIRING = auto()  # two uses of a counter by different blocks, whose order decides who is answered
 
 
