@@ -21,9 +21,9 @@ def test_every_real_file_is_proved_and_right(name):
         pytest.skip("a large variant of another: set ORCH_TEST_LARGE")
     plan = parse_plan(xml_samples()[name], name)
     checked = examine(plan)
-    assert checked.report.verdict == "ok" and {finding.kind for finding in checked.report.findings} <= {
-        "upstream-limit"
-    }
+    kinds = {finding.kind for finding in checked.report.findings} - {"upstream-limit"}
+    # In this one, each rank adds its own input first, with one step for each peer.
+    assert (checked.report.verdict, kinds) == ("ok", {"ranks-differ"} if name.endswith("/ap-1pass.xml") else set())
     if LARGE or (len(xml_samples()[name]) < _QUICK_BYTES and plan.min_size <= 4 << 20) or "ap4ll" in name:
         settings = Settings(iters=1, warmup=0)
         measurements = measure_in_process(plan, two_sizes_within(plan, 100_000), settings, "cpu", checked=checked)

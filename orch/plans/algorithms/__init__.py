@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from orch.errors import UsageError
@@ -128,47 +128,59 @@ def single_rank_plan(collective: str) -> Plan:
     return b.plan()
 
 
+class _Recipe(NamedTuple):
+    """The arguments of `new_plan` that a plan's name and shape would stand for, if it were a built-in."""
+
+    collective: str
+    gpus: int
+    algo: str
+    nodes: int
+    root: int
+    inplace: bool
+
+    def build(self) -> Plan | None:
+        with suppress(UsageError):
+            return new_plan(self.collective, self.gpus, self.algo, self.nodes, root=self.root, inplace=self.inplace)
+        return None
+
+
 def algo_in_name(plan: Plan) -> str | None:
     """Returns the algorithm of a plan that is a built-in, of this release or an earlier one."""
-    named = _named_algorithm(plan)
-    return named[0] if named and _is_built_in(plan) else None
+    recipe = _recipe_of_built_in(plan)
+    return recipe.algo if recipe else None
 
 
 def namesake(plan: Plan, inplace: bool) -> Plan | None:
     """Returns today's plan of the same algorithm and shape, in the given form, if the plan is a built-in."""
-    return _built_from_name(plan, inplace) if _is_built_in(plan) else None
+    recipe = _recipe_of_built_in(plan)
+    return recipe._replace(inplace=inplace).build() if recipe else None
 
 
 def is_outdated(plan: Plan) -> bool:
     """Whether the plan is a built-in that orch now builds differently."""
-    if not plan.built_in:
-        return _named_algorithm(plan) is not None and is_replaced_built_in(plan.digest)
-    today = _built_from_name(plan, plan.inplace)
+    recipe = _recipe_of_built_in(plan)
+    if recipe is None or not plan.built_in:
+        return recipe is not None and is_replaced_built_in(plan.digest)
+    today = recipe.build()
     return today is not None and today.digest != plan.digest
 
 
-def _is_built_in(plan: Plan) -> bool:
+def _recipe_of_built_in(plan: Plan) -> _Recipe | None:
     """A user's plan can have any name, so one that does not record its origin must also have a built-in's content."""
-    if plan.built_in or is_outdated(plan):
-        return True
-    today = _built_from_name(plan, plan.inplace)
-    return today is not None and today.digest == plan.digest
-
-
-def _named_algorithm(plan: Plan) -> tuple[str, int] | None:
-    """Returns the algorithm and the node count that the plan's name would stand for in a built-in."""
     pattern = rf"{re.escape(plan.collective)}_([a-z]+)_(?:n\d+|(\d{{1,4}})x\d+)(?:_root\d+)?(?:_in|_out)?"
     match = re.fullmatch(pattern, plan.name)
-    if match and (plan.collective, match[1]) in {each[:2] for each in ALGORITHMS}:
-        return match[1], int(match[2] or 1)
-    return None
+    if not match or (plan.collective, match[1]) not in {each[:2] for each in ALGORITHMS}:
+        return None
+    recipe = _Recipe(plan.collective, plan.ranks, match[1], int(match[2] or 1), plan.root, plan.inplace)
+    is_built_in = plan.built_in or is_replaced_built_in(plan.digest) or _digest_today(recipe) == plan.digest
+    return recipe if is_built_in else None
 
 
-def _built_from_name(plan: Plan, inplace: bool) -> Plan | None:
-    if named := _named_algorithm(plan):
-        with suppress(UsageError):
-            return new_plan(plan.collective, plan.ranks, *named, root=plan.root, inplace=inplace)
-    return None
+@cache
+def _digest_today(recipe: _Recipe) -> str | None:
+    """A run asks about its plan at every size, and each answer would take a build."""
+    today = recipe.build()
+    return today.digest if today else None
 
 
 def tune_again(name: str) -> str:

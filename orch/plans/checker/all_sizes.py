@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from orch.plans.checker.deadlocks import report_deadlocks
-from orch.plans.checker.findings import ERROR_KINDS, Findings, Occasion
+from orch.plans.checker.findings import ERROR_KINDS, RANKS_DIFFER, Findings, Occasion
 from orch.plans.checker.limits import OverBudgetError
 from orch.plans.checker.one_size import examine_launch
 from orch.plans.checker.ordering import Rules
@@ -34,6 +34,11 @@ class Survey(NamedTuple):
     sum_order: SumOrder | None = None
     depends_on_split: bool = False  # whether slices have shapes that whole chunks do not
 
+    @property
+    def lacks_no_order(self) -> bool:
+        """Whether rules that count more as order would have found the same."""
+        return self.findings.has_only(RANKS_DIFFER) and not self.safeguards.sums_may_race
+
 
 def survey(plan: Plan, least: int, most: int) -> Survey:
     """`least` and `most` count the units in a chunk."""
@@ -54,7 +59,7 @@ def survey_without_pipelines(plan: Plan, least: int, most: int, rules: Rules) ->
         return _Sweep(plan, shapes, least, most, rules).without_pipelines()
     # Few plans rely on packets that small sizes lack. If doing without them changes nothing, one size stands for all.
     wary = _Sweep(plan, shapes, least, most, rules._replace(small_packets=False)).without_pipelines()
-    if wary.findings.has_no_hazard and not wary.safeguards.resize_barrier:
+    if wary.lacks_no_order and not wary.safeguards.resize_barrier:
         return wary
     if wary.findings.verdict == "ok" and most >= shapes.roomy:
         roomy = _Sweep(plan, shapes, max(least, shapes.roomy), most, rules).without_pipelines()
@@ -76,7 +81,7 @@ def _without_relying_on_credits(
     few = Shapes(plan, [group._replace(slack=0) for group in groups])
     found = _with_pipelines(plan, few, least, most, Rules(credited=credited))
     with suppress(OverBudgetError):
-        if found.findings.has_no_hazard and not Walk(plan, min(most, shapes.settled) * UNIT, with_data=False).stuck:
+        if found.lacks_no_order and not Walk(plan, min(most, shapes.settled) * UNIT, with_data=False).stuck:
             return found
     return None
 

@@ -75,10 +75,8 @@ class Findings:
     def is_like(self, other: "Findings") -> bool:
         return self._groups.keys() == other._groups.keys()
 
-    @property
-    def has_no_hazard(self) -> bool:
-        """Whether nothing was found but, at most, how sums round, which no rule of ordering changes."""
-        return all(kind == RANKS_DIFFER for kind, _ in self._groups)
+    def has_only(self, *kinds: str) -> bool:
+        return all(kind in kinds for kind, _ in self._groups)
 
     @property
     def verdict(self) -> Verdict:

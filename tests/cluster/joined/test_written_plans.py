@@ -4,7 +4,7 @@ import pytest
 
 import orch
 from tests.support.commands import cli, cli_json
-from tests.support.samples import EXAMPLES, FIXTURES
+from tests.support.samples import DOCS, EXAMPLES, FIXTURES
 
 QUICK = ("--backend", "cpu", "--size", "4K", "--iters", 1, "--warmup", 0)
 HALVING = (EXAMPLES / "algorithms/halving_doubling.py").read_text()
@@ -54,3 +54,14 @@ def test_a_built_in_that_has_changed_since_it_was_tuned_gets_a_notice(tmp_path, 
     tuning.backend = "cuda"
     with orch.dispatch(tuning=tuning):
         assert notice in caplog.text
+
+
+def test_files_of_one_name_run_with_their_own_neighbours(tmp_path):
+    program = (DOCS / "writing.md").read_text().split("```python\n")[1].split("```")[0]
+    paths = [tmp_path / folder / "allreduce_ring.py" for folder in "ab"]
+    for lanes, path in enumerate(paths, 1):
+        path.parent.mkdir()
+        path.write_text("from common import LANES\n" + program.replace("lanes=1", "lanes=LANES"))
+        path.with_name("common.py").write_text(f"LANES = {lanes}")
+    runs = cli_json("submit", *paths, "--gpus", 2, *QUICK)
+    assert [len(orch.load(f"run:{run['id']}").blocks) for run in runs] == [4, 8]
