@@ -57,9 +57,8 @@ class _Cutter:
         self._unpackers: dict[Operand, Piece] = {}
         self.read_as_packets: set[Piece] = set()
         self.read_unpacked: set[Piece] = set()
-        self._lowest_ranks: dict[
-            Operand, int
-        ] = {}  # for each chunk that was stored, the lowest rank whose input it holds
+        # For each chunk that was stored, the lowest rank whose input it holds. Only longer sums in an allreduce ask.
+        self._lowest_ranks: dict[Operand, int] = {}
         self._orders_by_rank = shape.collective == "allreduce" and any(len(each.sources) > 2 for each in statements)
 
     def add(self, statement: Statement) -> None:

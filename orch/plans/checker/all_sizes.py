@@ -35,8 +35,8 @@ class Survey(NamedTuple):
     depends_on_split: bool = False  # whether slices have shapes that whole chunks do not
 
     @property
-    def lacks_no_order(self) -> bool:
-        """Whether rules that count more as order would have found the same."""
+    def is_fully_ordered(self) -> bool:
+        """Whether no order was found lacking, so that rules which count more as order would find the same."""
         return self.findings.has_only(RANKS_DIFFER) and not self.safeguards.sums_may_race
 
 
@@ -59,7 +59,7 @@ def survey_without_pipelines(plan: Plan, least: int, most: int, rules: Rules) ->
         return _Sweep(plan, shapes, least, most, rules).without_pipelines()
     # Few plans rely on packets that small sizes lack. If doing without them changes nothing, one size stands for all.
     wary = _Sweep(plan, shapes, least, most, rules._replace(small_packets=False)).without_pipelines()
-    if wary.lacks_no_order and not wary.safeguards.resize_barrier:
+    if wary.is_fully_ordered and not wary.safeguards.resize_barrier:
         return wary
     if wary.findings.verdict == "ok" and most >= shapes.roomy:
         roomy = _Sweep(plan, shapes, max(least, shapes.roomy), most, rules).without_pipelines()
@@ -81,7 +81,7 @@ def _without_relying_on_credits(
     few = Shapes(plan, [group._replace(slack=0) for group in groups])
     found = _with_pipelines(plan, few, least, most, Rules(credited=credited))
     with suppress(OverBudgetError):
-        if found.lacks_no_order and not Walk(plan, min(most, shapes.settled) * UNIT, with_data=False).stuck:
+        if found.is_fully_ordered and not Walk(plan, min(most, shapes.settled) * UNIT, with_data=False).stuck:
             return found
     return None
 
