@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -12,30 +12,62 @@ from orch.db.database import Database
 from orch.db.rows import insert_for_run, store_plan
 from orch.db.tables import plans, results, runs, tags
 
-_IS_EARLIER = runs.c.fingerprint.is_not(None) & runs.c.user.is_(None)  # no release that misread logs recorded a user
+_IS_EARLIER = runs.c.fingerprint.is_not(None) & runs.c.user.is_(None)  # the first release recorded no user
+_HAD_NO_ROW = runs.c.error == "The test has no row that can be read."
+# Later ones stored JSON in a GPU's name, and found no row in these two tests.
+_MAY_BE_MISREAD = _IS_EARLIER | (
+    runs.c.fingerprint.is_not(None)
+    & (runs.c.gpu_models.contains('"') | (_HAD_NO_ROW & plans.c.collective.in_(("alltoallv", "hypercube"))))
+)
+
+
+class Dating(NamedTuple):
+    """What one command says of when its tests ran."""
+
+    started: datetime  # all its runs are created at this moment, which shows a diagnosis that they came together
+    date: datetime | None = None
+    corrects: bool = False  # whether the date replaces one that is stored
 
 
 class Stored(NamedTuple):
     run_id: int
     is_new: bool
     was_read_again: bool = False
+    kept_its_date: bool = False  # although another was given
 
 
 def store_import(
-    database: Database, new: NewRun, finished: Finished, date: datetime | None = None, misread: int | None = None
+    database: Database, new: NewRun, finished: Finished, dating: Dating | None = None, misread: int | None = None
 ) -> Stored:
-    """What was imported before only gains the tags and the `date`. `misread` is a run to replace, keeping its id."""
+    """Stores a run unless it was imported before, and adds the tags. `misread` is a run to replace, keeping its id."""
+    dating = dating or Dating(datetime.now(UTC))
     with database.transaction() as connection:
         store_plan(database, connection, new.subject)
         # Two imports of one file take turns from here on.
         connection.execute(plans.update().where(plans.c.digest == new.subject.digest).values(ranks=new.subject.ranks))
-        same = sa.select(runs.c.id, _IS_EARLIER).where(runs.c.fingerprint == finished.fingerprint)
-        known, is_earlier = connection.execute(same).first() or (misread, True)
-        run_id = known if known and not is_earlier else store_finished(database, connection, new, finished, known)
+        stored = sa.select(runs.c.id, runs.c.created_at, runs.c.measured_at, _IS_EARLIER.label("is_earlier"))
+        same = connection.execute(stored.where(runs.c.fingerprint == finished.fingerprint)).first()
+        known = same or (connection.execute(stored.where(runs.c.id == misread)).first() if misread else None)
+        if same and not same.is_earlier:
+            run_id, was_read_again = same.id, False
+        else:
+            run_id = store_finished(database, connection, new, finished, known.id if known else None)
+            was_read_again = bool(known)
         insert_for_run(database, connection, tags, run_id, [{"tag": tag} for tag in new.tags])
-        if date:
-            connection.execute(runs.update().where(runs.c.id == run_id).values(measured_at=date))
-    return Stored(run_id, not known, bool(known and is_earlier))
+        date = _date_to_keep(known.measured_at, known.created_at, dating) if known else dating.date
+        if was_read_again or not known:
+            date = date or finished.measured_at
+        # An earlier release left some options out of the method.
+        values = {"method": finished.method, "measured_at": date} | ({} if known else {"created_at": dating.started})
+        connection.execute(runs.update().where(runs.c.id == run_id).values(values))
+    return Stored(run_id, not known, was_read_again, dating.date not in (None, date))
+
+
+def _date_to_keep(stored: datetime | None, imported_at: datetime, dating: Dating) -> datetime | None:
+    """A run without a date takes the given one, unless that is too late: no test ran after its log was imported."""
+    if dating.date and (dating.corrects or (not stored and dating.date <= imported_at)):
+        return dating.date
+    return stored
 
 
 class EarlierImports:
@@ -43,9 +75,16 @@ class EarlierImports:
 
     def __init__(self, database: Database) -> None:
         self._database, self._by_hosts = database, defaultdict(list)
-        columns = runs.c.id, runs.c.hosts, runs.c.state, runs.c.plan_path, plans.c.collective
+        columns = (
+            runs.c.id,
+            runs.c.hosts,
+            runs.c.state,
+            runs.c.plan_path,
+            plans.c.collective,
+            _HAD_NO_ROW.label("had_no_row"),
+        )
         with database.transaction() as connection:
-            for row in connection.execute(sa.select(*columns).join_from(runs, plans).where(_IS_EARLIER)):
+            for row in connection.execute(sa.select(*columns).join_from(runs, plans).where(_MAY_BE_MISREAD)):
                 self._by_hosts[row.hosts, row.collective].append(row)
 
     def take_misread(
@@ -57,7 +96,9 @@ class EarlierImports:
                 held = sa.select(results.c.size_bytes, results.c.time_us).where(results.c.run_id == row.id)
                 with self._database.transaction() as connection:
                     times = [(size, time_us) for size, time_us in connection.execute(held)]
-                was_empty = row.state == "succeeded" and row.plan_path.rpartition("/")[2] == file_name
+                was_empty = (row.state == "succeeded" or row.had_no_row) and row.plan_path.rpartition("/")[
+                    2
+                ] == file_name
                 if all(each in figures for each in times) if times else was_empty:
                     self._by_hosts[key].remove(row)
                     return int(row.id)

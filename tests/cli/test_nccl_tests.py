@@ -12,7 +12,7 @@ import orch
 from orch.db import tables
 from orch.db.database import Database
 from orch.importers.nccl_tests.identity import Given
-from orch.importers.nccl_tests.importing import read_tests, store_test
+from orch.importers.nccl_tests.importing import Log, logs_in, store_test
 from orch.importers.nccl_tests.inference import without_odd_bandwidths
 from tests.support import stored
 from tests.support.commands import cli, cli_json
@@ -66,6 +66,13 @@ LAUNCHED = {
     "debug in a row": lambda text: text.replace("-1  10.24", "-17box:11:11 [0] NCCL INFO Ring 00 : 3 -> 0\n  10.24"),
     "debug between halves": lambda text: text.replace("0  26.21", "0nb:1:2 [0] NCCL INFO comm 4 5 6 7\n  26.21"),
 }
+
+
+def read_tests(path):
+    (log,) = logs_in(path)
+    if not isinstance(log, Log):
+        raise orch.OrchError(str(log))
+    return log.tests, log.origin
 
 
 def imported(path, content, **given):

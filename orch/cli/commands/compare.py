@@ -123,3 +123,5 @@ def _print_comparison(found: "Comparison") -> None:
         f"Run {found.run} is {'' if found.slower else 'not '}slower than run {found.base}, beyond noise and the "
         f"tolerance of {100 * found.tolerance:g}%."
     )
+    if unlike := [each.what for each in found.differences if each.unlike]:
+        say(f"But the two are unlike in {', '.join(unlike)}, so this says nothing of a regression.")

@@ -1,6 +1,7 @@
 """The commands that store other tools' results as runs."""
 
 import os
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,10 +38,13 @@ def npkit(
 
 
 def nccl_tests(
-    files: Annotated[list[str], typer.Argument(metavar="FILE_OR_FOLDER...", help="Logs, or the JSON that -J writes.")],
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE_OR_FOLDER...", help="Logs, the JSON that -J writes, or archives.")
+    ],
     collective: Annotated[str | None, typer.Option(metavar="C", help="For tests that do not state theirs.")] = None,
     gpus: Annotated[int | None, typer.Option(metavar="N", help="The rank count, for tests that list none.")] = None,
     date: Annotated[str | None, typer.Option(metavar="D", help="When they ran. Default: as the file says.")] = None,
+    redate: Annotated[bool, typer.Option("--redate", help="Give --date to tests that are stored already.")] = False,
     tag: Tags = None,
     as_json: Json = False,
 ) -> int:
@@ -55,36 +59,48 @@ def nccl_tests(
     from orch.db.database import Database
     from orch.db.filters import parse_moment
     from orch.db.history import read_runs
-    from orch.db.importing import EarlierImports
+    from orch.db.importing import Dating, EarlierImports
     from orch.importers.nccl_tests.identity import Given
-    from orch.importers.nccl_tests.importing import NoTestError, date_in, files_in, read_tests, store_test
+    from orch.importers.nccl_tests.importing import Log, date_in, logs_in, store_test
+    from orch.importers.nccl_tests.sources import PassedOver, files_in, origin_of
     from orch.settings import check_tags
 
     check_tags(tag or [])
-    given, measured_at = Given(collective, gpus).checked(), None if date is None else parse_moment(date)
-    database, paths = Database(options.db), list[str]()
+    if redate and date is None:
+        raise UsageError("--redate gives stored tests the date in --date. Add that.")
+    given = Given(collective, gpus).checked()
+    dating = Dating(datetime.now(UTC), None if date is None else parse_moment(date), redate)
+    database, found = Database(options.db), list[str | PassedOver]()
     earlier = EarlierImports(database)
-    status = for_each(files, lambda path: paths.extend(files_in(path) if os.path.isdir(path) else [path]))  # noqa: PTH112
-    printer = ImportPrinter(len(paths))
+    status = for_each(files, lambda path: found.extend(files_in(path) if os.path.isdir(path) else [path]))  # noqa: PTH112
+    paths, named = [each for each in found if isinstance(each, str)], set(map(origin_of, files))
+    printer = ImportPrinter(len(paths), [each for each in found if isinstance(each, PassedOver)])
 
     def import_test(origin: str, test: "PrintedTest") -> None:
-        stored = store_test(database, test, origin, given, tag or [], measured_at, earlier)
-        printer.note(origin, stored, is_dated=bool(measured_at or date_in(test)))
+        stored = store_test(database, test, origin, given, tag or [], dating, earlier)
+        printer.note(origin, stored, is_dated=bool(dating.date or date_in(test)))
+
+    def import_log(log: Log | PassedOver | UsageError) -> int:
+        if isinstance(log, UsageError):
+            raise log
+        if isinstance(log, Log):
+            return for_each(log.tests, partial(import_test, log.origin))
+        if log.origin in named:
+            raise UsageError(
+                f"{log.origin}: no nccl-tests output was found in it. Give a log with the table's header, "
+                "'# size count type ...', or the JSON that -J writes. "
+                "It may be packed with tar, zip, gzip, bzip2 or xz."
+            )
+        printer.passed_over.append(log)  # a folder or an archive holds other things too
+        return 0
 
     def import_file(path: str) -> int:
         printer.advance()
-        try:
-            tests, origin = read_tests(path)
-        except NoTestError:
-            if path in files:
-                raise
-            printer.passed_over += 1  # a folder holds other things too
-            return 0
-        return for_each(tests, partial(import_test, origin))
+        return for_each(logs_in(path), import_log)
 
     status = max(status, for_each(paths, import_file))
-    if not (printer.stored or status):
-        raise UsageError(f"{files[0]} holds no output of nccl-tests. Give the folder that has the logs.")
     by_id = {run.id: run for run in read_runs(database, sorted({each.run_id for _, each in printer.stored})[::-1])}
     printer.finish(by_id, as_json)
+    if not (printer.stored or status):
+        raise UsageError(f"{files[0]} holds no output of nccl-tests. Give the folder that has the logs.")
     return status

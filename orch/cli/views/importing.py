@@ -8,6 +8,7 @@ from orch.cli.common import options
 from orch.cli.output import notice, print_json
 from orch.cli.views.run_list import print_run_table
 from orch.db.importing import Stored
+from orch.importers.nccl_tests.sources import PassedOver
 from orch.phrases import counted
 from orch.records import Run
 
@@ -16,9 +17,10 @@ _PROGRESS_SECONDS = 1
 
 
 class ImportPrinter:
-    def __init__(self, files: int) -> None:
+    def __init__(self, files: int, passed_over: list[PassedOver]) -> None:
         self.stored: list[tuple[str, Stored]] = []
-        self.passed_over = self._begun = self._undated = 0
+        self.passed_over = passed_over
+        self._begun = self._undated = 0
         self._files, self._said_at = files, time.monotonic()
 
     def advance(self) -> None:
@@ -37,9 +39,13 @@ class ImportPrinter:
         if as_json:
             for run in runs:
                 print_json(run)
-        else:
+        elif runs:
             print_run_table(run for run in runs if are_few or run.error)
-        if options.quiet or not imported:
+        if options.quiet:
+            return
+        for origin, reason in self.passed_over:
+            notice(f"{origin}: passed over, since {reason}.")
+        if not imported:
             return
         for origin, stored, run in imported:
             remarks = [*run.notes, *filter(None, [run.error])] * (stored.is_new or stored.was_read_again)
@@ -50,6 +56,10 @@ class ImportPrinter:
         counts = Tally(["new" if stored.is_new else "imported before" for _, stored, _ in imported])
         summary = ", ".join(f"{count:,} {what}" for what, count in counts.items())
         summary += f". {sum(bool(run.error) for run in runs):,} failed."
-        summary += f" {counted(self.passed_over, 'file')} held no test." * bool(self.passed_over)
-        summary += f" {self._undated:,} had no date, and count as today's unless --date says." * bool(self._undated)
+        if self.passed_over:
+            summary += f" Passed over {counted(len(self.passed_over), 'file')}."
+        if self._undated:
+            summary += f" {self._undated:,} had no date, and count as today's unless --date says."
+        if kept := sum(stored.kept_its_date for _, stored, _ in imported):
+            summary += f" {kept:,} kept an earlier date, which --redate would replace."
         notice(f"Imported {counted(len(runs), 'test')} from {counted(self._files, 'file')}: {summary}")

@@ -38,6 +38,7 @@ def identify(test: PrintedTest, origin: str, given: Given) -> Identity:
     place = f"{origin}: the test at line {test.line}"
     devices = _communicator(test, place)
     listed, stated = devices[-1].rank + 1 if devices else 0, test.program and collective_name(test.program)
+    stated = "alltoallv" if test.is_uneven else stated
     collective, is_shortened = stated or given.collective, len(devices) < listed
     claims = [count for count in ((given.ranks, listed) if is_shortened else (listed, given.ranks)) if count]
     claims = [count for count in claims if count >= listed]
@@ -85,6 +86,8 @@ def _communicator(test: PrintedTest, place: str) -> list[Device]:
         raise UsageError(f"{place} has over {MAX_RANKS:,} ranks, which is the limit. Check its device list.")
     for first in firsts:
         for step in range(1, test.gpus_per_process):
-            listed.setdefault(first.rank + step, first._replace(number=first.number + step, bus=""))
+            listed.setdefault(
+                first.rank + step, first._replace(rank=first.rank + step, number=first.number + step, bus="")
+            )
     own = [device for _, device in sorted(listed.items()) if device.group == test.devices[0].group]
     return own if len(own) == len(listed) else [device._replace(rank=rank) for rank, device in enumerate(own)]

@@ -3,61 +3,57 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from orch.db.creation import Finished, NewRun
 from orch.db.database import Database
-from orch.db.importing import EarlierImports, Stored, store_import
+from orch.db.importing import Dating, EarlierImports, Stored, store_import
 from orch.db.values import Sampled, Subject
 from orch.errors import UsageError
-from orch.files import read_file
 from orch.importers.nccl_tests.identity import Given, identify
 from orch.importers.nccl_tests.inference import SHAPES, without_odd_bandwidths
 from orch.importers.nccl_tests.json_report import read_json
 from orch.importers.nccl_tests.log import read_log
-from orch.importers.nccl_tests.printed import ELEMENTS, WHEREABOUTS, PrintedTest
+from orch.importers.nccl_tests.method import describe_method
+from orch.importers.nccl_tests.printed import BESIDE_IDENTITY, ELEMENTS, PrintedTest
+from orch.importers.nccl_tests.sources import PassedOver, Text, texts_in
 from orch.phrases import IMPORTED_NCCL_TESTS, counted, first_few, printable
 from orch.records import AgentInfo, Gpu, Result
 from orch.settings import Settings
 from orch.sizes import MAX_SIZE
 
-MAX_FILE_BYTES = 64 << 20
 MAX_TESTS = 10_000
 
 
-class NoTestError(UsageError):
-    """A file holds no output of nccl-tests."""
+class Log(NamedTuple):
+    origin: str
+    tests: list[PrintedTest]
 
 
-def files_in(folder: str) -> Iterator[str]:
-    """At any depth, less hidden ones."""
+def logs_in(path: str | os.PathLike[str]) -> list[Log | PassedOver | UsageError]:
+    """Reads a file, or each member of an archive in order of name. A member that is refused stops no other."""
+    found: list[tuple[str, Log | PassedOver | UsageError]] = []
+    for text in texts_in(path):
+        try:
+            found.append((text.origin, _read(text) if isinstance(text, Text) else text))
+        except UsageError as error:
+            found.append((text.origin, error))
+    return [each for _, each in sorted(found, key=lambda named: named[0])]
 
-    def refuse(error: OSError) -> None:
-        raise UsageError(f"{error.filename}: cannot read the folder: {error.strerror}. Check its permissions.")
 
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = sorted(name for name in folders if name[0] != ".")
-        yield from (str(path) for name in sorted(names) if name[0] != "." and (path := Path(parent, name)).is_file())
-
-
-def read_tests(path: str | os.PathLike[str]) -> tuple[list[PrintedTest], str]:
-    """The file's tests, and its path as messages give it."""
-    data, origin = read_file(path, MAX_FILE_BYTES, "Remove its 'NCCL INFO' lines, or split it.")
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    tests = read_log(text, origin) or read_json(text, origin)
-    if not tests:
-        raise NoTestError(
-            f"{origin}: no nccl-tests output was found in it. Give a log with the table's header, "
-            "'# size count type ...', or the JSON that -J writes."
-        )
+def _read(text: Text) -> Log | PassedOver:
+    origin, content = text
+    if not (tests := read_log(content, origin) or read_json(content, origin)):
+        return PassedOver(origin, "it holds no output of nccl-tests")
     if len(tests) > MAX_TESTS:
         raise UsageError(f"{origin}: it holds over {MAX_TESTS:,} tests, which is the limit. Split it.")
-    return tests, origin
+    return Log(origin, tests)
 
 
 def store_test(
@@ -66,7 +62,7 @@ def store_test(
     origin: str,
     given: Given,
     tags: Sequence[str],
-    date: datetime | None = None,
+    dating: Dating | None = None,
     earlier: EarlierImports | None = None,
 ) -> Stored:
     if test.has_unnamed_times and test.finished and not test.failure:
@@ -82,10 +78,6 @@ def store_test(
     name = f"nccl-tests {collective}"
     subject = Subject(hashlib.sha256(f"{name} {ranks}".encode()).hexdigest(), name, collective, ranks, origin)
     results = _results(test)
-    timer = "the host's time to enqueue" if test.cpu_time else "a host timer"
-    method = (
-        f"nccl-tests: by default the mean over ranks of {timer}, {'with' if test.graphs else 'without'} CUDA graphs"
-    )
     agents = [
         AgentInfo(
             host=printable(device.host),
@@ -107,7 +99,7 @@ def store_test(
         IMPORTED_NCCL_TESTS,
         _fingerprint(subject, test),
         notes,
-        method,
+        describe_method(test),
         _error(test, results),
         agents,
         [Sampled(position, result) for position, result in enumerate(results)],
@@ -117,12 +109,12 @@ def store_test(
     figures = {(each.size_bytes, n) for each in results for n in (each.time_us, each.algbw_gbps, each.busbw_gbps, 0)}
     hosts = {agent.host for agent in agents}
     misread = earlier.take_misread(collective, hosts, Path(origin).name, figures) if earlier else None
-    return store_import(database, NewRun(subject, settings, tags, kind="import"), finished, date, misread)
+    return store_import(database, NewRun(subject, settings, tags, kind="import"), finished, dating, misread)
 
 
 def _fingerprint(subject: Subject, test: PrintedTest) -> str:
     """Released databases hold these, so the form that is hashed stays as it is."""
-    content = {key: value for key, value in msgspec.to_builtins(test).items() if key not in WHEREABOUTS}
+    content = {key: value for key, value in msgspec.to_builtins(test).items() if key not in BESIDE_IDENTITY}
     form = [subject.digest, content | {"line": 0, "hint": "", "unread_lines": []}]
     return hashlib.sha256(json.dumps(form).encode()).hexdigest()
 

@@ -10,7 +10,18 @@ import pydantic_core
 from msgspec import Meta, Struct, field
 
 from orch.errors import UsageError
-from orch.importers.nccl_tests.printed import Device, PrintedTest, Row, Timing, agree, finite, nccl_version, program_in
+from orch.importers.nccl_tests.method import options_in_arguments
+from orch.importers.nccl_tests.printed import (
+    ELEMENTS,
+    Device,
+    PrintedTest,
+    Row,
+    Timing,
+    agree,
+    finite,
+    nccl_version,
+    program_in,
+)
 
 _START = re.compile(r'(?:^|(?<=\}))[ \t]*\{(?=\s*")', re.MULTILINE)
 Count = Annotated[int, Meta(ge=0, lt=10**18)]
@@ -50,6 +61,8 @@ class _Setup(Struct):
     nthreads: Small = 1
     ngpus: Small = 1
     graph: int = 0
+    aggregated_iterations: int = 1
+    blocking_collectives: str | bool = False
     devices: list[_Device] = field(default_factory=list)
 
 
@@ -97,22 +110,30 @@ def _normalised(value: Any) -> Any:
     return list(map(_normalised, value)) if isinstance(value, list) else value
 
 
-def _timing(size: int, half: _Timing | None) -> Timing | None:
-    """None unless it agrees with its size. A time of the host's need not."""
+def _timing(timed_bytes: int | None, half: _Timing | None) -> Timing | None:
+    """Returns None unless it agrees with the bytes, where those are known. A time of the host's need not."""
     if not half:
         return None
     timing = Timing(*map(finite, (half.time or half.cpu_time, half.alg_bw, half.bus_bw, half.nwrong)))
     if timing.time_us is None or timing.algbw_gbps is None or timing.busbw_gbps is None:
         return None
-    return timing if not half.time or agree(size, f"{timing.time_us:.2f}", 1, f"{timing.algbw_gbps:.2f}") else None
+    if not half.time or timed_bytes is None:
+        return timing
+    return timing if agree(timed_bytes, f"{timing.time_us:.2f}", 1, f"{timing.algbw_gbps:.2f}") else None
 
 
-def _row(result: _Result) -> Row:
+def _timed_bytes(result: _Result, program: str | None) -> int | None:
+    if program == "hypercube" and result.type.lower() in ELEMENTS:
+        return result.size - result.count * ELEMENTS[result.type.lower()][1]
+    return None if program == "alltoallv" else result.size
+
+
+def _row(result: _Result, program: str | None) -> Row:
     root = str(result.root).strip()
     return Row(
         *(result.size, result.count, result.type.lower(), result.redop.lower()),
         int(root[:9]) if root.isdecimal() else -1,
-        *(_timing(result.size, half) for half in (result.out_of_place, result.in_place)),
+        *(_timing(_timed_bytes(result, program), half) for half in (result.out_of_place, result.in_place)),
     )
 
 
@@ -124,11 +145,15 @@ def _as_test(report: _Report) -> PrintedTest:
     verdicts = {"out-of-bounds check": report.out_of_bounds, "bandwidth check": report.average_bus_bandwidth}
     failures = [error.strip() for error in report.errors if error.strip()]
     failures += [f"its {name} failed" for name, each in verdicts.items() if each and str(each.okay).lower() == "false"]
-    rows = list(map(_row, report.results))
+    program = program_in(report.args[0].rpartition("/")[2]) if report.args else None
+    rows = [_row(result, program) for result in report.results]
+    config = report.config
+    options = {"m": config.aggregated_iterations, "z": int(str(config.blocking_collectives).lower() == "true")}
     if any(bool(a) != bool(b) for each, row in zip(report.results, rows, strict=True) for a, b in _halves(each, row)):
         failures.append("some of its rows are incomplete, or do not agree with themselves")
     return PrintedTest(
-        program=program_in(report.args[0].rpartition("/")[2]) if report.args else None,
+        program=program,
+        options=options | options_in_arguments(report.args),
         gpus_per_process=max(1, report.config.nthreads * report.config.ngpus),
         devices=[Device(*msgspec.structs.astuple(device)) for device in report.config.devices],
         rows=[row for row in rows if row.out_of_place or row.in_place],

@@ -2,8 +2,10 @@
 
 import re
 from enum import IntEnum
+from itertools import takewhile
 
 from orch.errors import UsageError
+from orch.importers.nccl_tests.method import options_in_line
 from orch.importers.nccl_tests.printed import Device, PrintedTest, Row, nccl_version, program_in
 from orch.importers.nccl_tests.streams import Line, by_process, clean_lines
 from orch.importers.nccl_tests.table import Table, read_head
@@ -23,6 +25,11 @@ _TRACE = re.compile(r"Test (?:\w+ )?failure (?:\S*/)?(?!common)(\w{1,30})\.cu", 
 _LIBRARY = re.compile(r"NCCL version (\d+\.\d+\.\d+)", _I)
 _SETTING = re.compile(r"\b(NCCL_\w+) set by environment to (\S*[^\s.])")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[-+]\d\d:?\d\d)?")
+# The banner and the table's header are a log's longest lines, so they are the first to be wrapped.
+_LONG_LINE = re.compile(r"\bnThread\s+\d|\bsize\s+count\s+type\b", _I)
+_BANNER_FIELD = re.compile(r"(?:validation|graph|unalign):\d", _I)
+_END_OF_A_HALF = re.compile(r"busbw(?:#wrong|error)", _I)
+_MOST_PIECES = 4  # of a line that was wrapped at 40 columns
 
 
 class _Stage(IntEnum):
@@ -81,7 +88,7 @@ class _StreamReader:
 
     def read(self, line: Line) -> None:
         words, last = " ".join(line.text.split()), self.readers[-1] if self.readers else None
-        if head := read_head(line.text):
+        if head := read_head(line.text, bool(last and last.table and last.test.is_uneven)):
             self._read_row(last, line, head)
         elif found := _VERSION.search(words):
             versions = self._at(_Stage.VERSION, line).test.versions
@@ -92,6 +99,7 @@ class _StreamReader:
             reader = self._at(_Stage.BANNER, line)
             reader.test.gpus_per_process = max(1, int(found[1]) * int(found[2]))
             reader.test.graphs = bool(re.search(r"graph:\s*[1-9]", words, _I))
+            reader.test.options |= options_in_line(words)
             reader.least_bytes = int(found[3]) if found[3] else None
         elif found := _DEVICE.search(words):
             rank, group, pid, host, device, bus, model = found.groups("0")
@@ -127,6 +135,7 @@ class _StreamReader:
             test.finished = True
             test.failure = test.failure or (found[0] if "failed" in found[0].lower() else None)
         elif not test.finished:
+            test.options |= options_in_line(words)
             if found := _TRACE.search(words):
                 test.traced_to = found[1]
             if found := _FAILURE.search(words):
@@ -143,9 +152,34 @@ def _is_heading(text: str) -> object:
     return _BANNER.search(text) or _HEADER.search(text) or _VERSION.search(text)
 
 
+def _require_unaltered(lines: list[Line], origin: str) -> None:
+    """Refuses a log whose lines were wrapped, or are quoted within other records. It could only be misread."""
+    for at, line in enumerate(lines):
+        if '"' in line.text and (device := _DEVICE.search(line.text)) and '"' in device[7]:
+            raise UsageError(
+                f"{origin}: line {line.number}: the test's lines are quoted within other records, such as JSON or "
+                "CSV, so nothing of it was stored. Export the log as plain text, as 'docker logs' prints it."
+            )
+        if _LONG_LINE.search(line.text) and _goes_on(line, lines[at + 1 : at + _MOST_PIECES]):
+            raise UsageError(
+                f"{origin}: line {line.number}: the lines were wrapped at about {len(line.text)} columns, so nothing "
+                "of it was stored. Import the file that the test wrote, or copy it again with the lines joined, as "
+                "'tmux capture-pane -J' does."
+            )
+
+
+def _goes_on(line: Line, following: list[Line]) -> bool:
+    """Says whether the last fields of a banner or a header stand on the lines after it."""
+    pieces = takewhile(lambda text: not _LONG_LINE.search(text), (each.text for each in following))
+    alone, joined = ("".join(text.split()) for text in (line.text, "".join([line.text, *pieces])))
+    ending = _BANNER_FIELD if "nthread" in alone.lower() else _END_OF_A_HALF
+    return len(ending.findall(joined)) > len(ending.findall(alone))
+
+
 def read_log(text: str, origin: str) -> list[PrintedTest]:
-    readers = []
-    for lines in by_process(clean_lines(text), _is_heading):
+    readers, cleaned = [], clean_lines(text)
+    _require_unaltered(cleaned, origin)
+    for lines in by_process(cleaned, _is_heading):
         stream = _StreamReader()
         for line in lines:
             try:

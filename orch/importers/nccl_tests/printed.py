@@ -60,7 +60,8 @@ class PrintedTest(Struct, kw_only=True):
     finished: bool = False
     failure: str | None = None
     started: str = ""  # only JSON has this
-    # Where it stood in its file, which is no part of its identity.
+    # The rest is no part of its identity. Most of it says where the test stood in its file.
+    options: dict[str, int] = field(default_factory=dict)  # those that change its method, by their letters
     line: int = 1
     hint: str = ""  # a program's name in the lines above it
     traced_to: str = ""  # the source file that its failure names
@@ -68,8 +69,13 @@ class PrintedTest(Struct, kw_only=True):
     unread_lines: list[int] = field(default_factory=list)
     has_unnamed_times: bool = False  # its header is cut, or has one half and no caption
 
+    @property
+    def is_uneven(self) -> bool:
+        """In alltoallv the size is rank 0's and the bandwidth the busiest rank's, so the two need not agree."""
+        return (self.program or self.hint) == "alltoallv"
 
-WHEREABOUTS = ("line", "hint", "traced_to", "stamped", "unread_lines", "has_unnamed_times")
+
+BESIDE_IDENTITY = ("options", "line", "hint", "traced_to", "stamped", "unread_lines", "has_unnamed_times")
 
 
 def agree(size: int, time: str, unit_us: int, algbw: str) -> bool:

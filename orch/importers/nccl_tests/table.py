@@ -16,6 +16,8 @@ _FIGURE = r"\d{1,18}(?:\.\d{1,18})?(?:e\+\d\d)?"
 _BANDWIDTH = r"\d{1,18}\.\d{1,18}(?:e\+\d\d)?|[1-9]\d{3,17}"
 _CHECK = r"n/a|\d(?:\.\d{1,9})?e[-+]\d\d|0|[1-9]\d{0,17}|-?nan|-?inf"
 _HALF = re.compile(rf"(?<!\s)(\s+)({_FIGURE})\s+({_BANDWIDTH})\s+({_BANDWIDTH})\s+({_CHECK})(\*?)", re.I)
+_PER_ITERATION = re.compile(rf"(?:\s+(?:{_FIGURE}|n/a)){{4}}(?!\S)", re.I)  # what -I adds after each half
+_MORE_FIGURES = re.compile(r"\s+\d+(?:\.\d*)?(?:\s+[\d.]+)*\s*")
 _TIMESTAMP = re.compile(r"\s+\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\s*")
 
 
@@ -28,11 +30,11 @@ def _decimals(figure: str) -> int:
     return len(figure.lower().partition("e")[0].partition(".")[2])
 
 
-def read_head(text: str) -> re.Match[str] | None:
-    """A size, a count and a type that fit each other."""
+def read_head(text: str, is_uneven: bool = False) -> re.Match[str] | None:
+    """Finds a size, a count and a type that fit each other. In an uneven test, any do."""
     for head in _HEAD.finditer(text):
         size, part = int(head[1]), int(head[2]) * ELEMENTS[head[3].lower()][1]
-        if size % part == 0 if part else not size:
+        if is_uneven or (size % part == 0 if part else not size):
             return head
     return None
 
@@ -63,7 +65,8 @@ class Table:
         return row
 
     def continue_row(self, line: Line) -> None:
-        if self._open and not self._test.cpu_time:  # its times need not agree with anything
+        # Where times need not agree with the size, nothing would tell the rest of a row from another program's figures.
+        if self._open and not (self._test.cpu_time or self._test.is_uneven):
             _, row, halves = self._open
             halves += self._halves(row, line, None)
             if len(halves) >= len(self._forms):
@@ -75,11 +78,15 @@ class Table:
             gap, time, algbw, busbw, check, mark = found.groups()
             # A half begins with two spaces. With fewer, this may be the end of a time that was cut in two.
             is_start = position == found.start() > 0 or end_of_head == found.start() or len(gap) > 1 or gap == "\t"
-            is_right = self._test.cpu_time or agree(self._bytes_timed(row), time, self._microseconds, algbw)
-            if not (is_start and is_right) or _decimals(busbw) > max(2, _decimals(algbw)):
+            if not (is_start and self._fits(row, time, algbw, busbw)) or _decimals(busbw) > max(2, _decimals(algbw)):
                 position = found.end(2)
                 continue
-            position, rest = found.end(), text[found.end() :]
+            position = found.end()
+            if "i_min" in self._columns and (extra := _PER_ITERATION.match(text, position)):
+                position = extra.end()
+            rest = text[position:]
+            if len(self._forms) == 1 and _MORE_FIGURES.fullmatch(rest):
+                self._lose_forms()  # the lines were cut short, within a half that the header no longer names
             is_count = self._test.counts_wrong and check.isdigit() and check != "0"
             is_followed = rest.strip() and not (_HALF.match(rest) or _TIMESTAMP.fullmatch(rest))
             if is_count and (is_followed or not (rest or line.is_whole)):
@@ -89,17 +96,28 @@ class Table:
             timing = Timing(round(float(time) * self._microseconds, 9), float(algbw), float(busbw), finite(check))
             yield _Half(timing, found.start() == end_of_head)
 
-    def _bytes_timed(self, row: Row) -> int:
+    def _fits(self, row: Row, time: str, algbw: str, busbw: str) -> bool:
+        """Says whether a time and its bandwidths agree with the row's size."""
+        test = self._test
+        if test.cpu_time or test.is_uneven:
+            return True
+        # Hypercube leaves a rank's own part out of its bandwidths, and prints one figure for both.
         own_part = row.elements * ELEMENTS[row.dtype][1]
-        return row.size_bytes - own_part * (self._test.program == "hypercube")
+        sizes = [] if test.program == "hypercube" else [row.size_bytes]
+        if test.program == "hypercube" or (not test.program and algbw == busbw and own_part < row.size_bytes):
+            sizes.append(row.size_bytes - own_part)
+        return any(agree(size, time, self._microseconds, algbw) for size in sizes)
+
+    def _lose_forms(self) -> None:
+        self._forms = []
+        self._test.rows.clear()
 
     def close_row(self) -> None:
         if not self._open:
             return
         (number, row, halves), self._open = self._open, None
         if len(halves) > len(self._forms) == 1:  # the header was cut, so no half's form is known
-            self._forms = []
-            self._test.rows.clear()
+            self._lose_forms()
         self._test.has_unnamed_times = not self._forms
         if len(halves) != len(self._forms) or not halves:
             self._test.unread_lines.append(number)
