@@ -1,6 +1,6 @@
-"""The time and memory of `orch diagnose` on 128 nodes, and how often it names a fault that is planted in real noise.
+"""The time and memory of `orch diagnose` on 128 nodes.
 
-ORCH_NCCL_TESTS_SAMPLES=DIR python -m benchmarks.diagnosis
+python -m benchmarks.diagnosis
 """
 
 import json
@@ -10,10 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.process_cost import cost_of_command
-from tests.support.logs import SAMPLES, pair_log
-from tests.support.planted_faults import FAULTS, healthy_readings, import_clusters, share_named_exactly
+from tests.support.logs import pair_log
 
-NODES, TRIALS = 128, 500
+NODES = 128
 SIZES = [1 << power for power in range(8, 35)]
 
 
@@ -33,6 +32,7 @@ def large_cluster(folder: Path) -> None:
     db = ("--db", folder / "large.db")
     measured("import", "nccl-tests", logs, *db)
     suspects = json.loads(measured("diagnose", "--json", *db, status=1))["suspects"]
+    measured("metrics", *db)
     measured("diagnose", "-o", folder / "map.html", *db, status=1)
     print(f"planted {node} and {sorted(link)}, and found {[each['hosts'] for each in suspects]}")
 
@@ -40,10 +40,6 @@ def large_cluster(folder: Path) -> None:
 def main() -> None:
     with TemporaryDirectory() as folder:
         large_cluster(Path(folder))
-        if SAMPLES.is_dir():
-            healthy = healthy_readings(import_clusters(Path(folder), "healthy"))
-            for fault in FAULTS:
-                print(f"{fault}: named exactly in {share_named_exactly(healthy, fault, TRIALS):.1%} of {TRIALS} trials")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What a run can be asked to do. Each option is declared here, once, for the commands, Python and `compare`."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from orch.sizes import MAX_SIZES_PER_RUN, parse_size
 
 Names = tuple[str, ...]
 _MAX_TAG_LENGTH = 200
+_MAX_HOSTS = 100_000
 
 
 class Option(NamedTuple):
@@ -37,6 +39,16 @@ class Geometry(Struct, frozen=True):
     threads: int | None = None  # None: the plan's own
     split: int = 1
     packet: str = "ll16"
+
+
+class Expected(Struct, frozen=True):
+    """How many nodes a cluster should have, and perhaps how many GPUs on each."""
+
+    nodes: int
+    gpus: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.nodes}x{self.gpus}" if self.gpus else str(self.nodes)
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -68,14 +80,20 @@ class Settings(Struct, frozen=True, kw_only=True):
     nodes: Annotated[
         int | None, _shared("Spread the ranks over exactly N nodes.", "N", within=(1, 1024), compared=False)
     ] = None
-    on: Annotated[Names, _shared("Use only these hosts. Repeatable.", "HOST", compared=False)] = ()
-    exclude: Annotated[Names, _shared("Avoid this host. Repeatable.", "HOST", compared=False)] = ()
+    on: Annotated[
+        Names, _shared("Use only these hosts, as in a,b or gpu[01-04]. Repeatable.", "HOSTS", compared=False)
+    ] = ()
+    exclude: Annotated[
+        Names, _shared("Avoid these hosts, written as for --on. Repeatable.", "HOSTS", compared=False)
+    ] = ()
     baseline: Annotated[str | None, Option("Also time NCCL's own collective.", "nccl", choices=("nccl",))] = None
     env: Annotated[
         Names, _shared("Set an NCCL_* variable in the agents. Repeatable.", "NAME=VALUE", compared=False)
     ] = ()
     needs_own_gpus: bool = False  # as NCCL's own collectives do
     takes_whole_nodes: bool = False  # as a survey does
+    expect: Expected | None = None  # the nodes that a survey waits for
+    was_accepted: bool = False  # set only while a stored run is placed
     packet: Annotated[str, Option("ll16 or ll8.", "TYPE", choices=("ll16", "ll8"))] = "ll16"
     threads: Annotated[int | None, Option("Threads a block. Default: the plan's.", "T", within=(32, 1024))] = None
     split: Annotated[int, Option("Run each block as K. Default: 1, or enough to fill links.", "K", within=(1, 128))] = 1
@@ -119,8 +137,12 @@ class Settings(Struct, frozen=True, kw_only=True):
         return structs.replace(self, **structs.asdict(geometry))
 
     def on_backend(self, backend: str | None) -> "Settings":
-        """A retry keeps the back end of the first attempt, even if that was chosen automatically."""
-        return structs.replace(self, backend=backend) if backend else self
+        """Returns the settings by which a stored run is placed.
+
+        A retry keeps the back end of the first attempt, even if that was chosen automatically. The excluded hosts were
+        checked at submission, and may have left the cluster since.
+        """
+        return structs.replace(self, backend=backend or self.backend, was_accepted=True)
 
 
 OPTIONS: dict[str, Option] = {
@@ -161,7 +183,47 @@ def make_settings(sizes: Any = (), **options: Any) -> Settings:
         raise UsageError(f"An option has the wrong type: {error}") from None
     require_within_limits(settings)
     _require_consistent(settings)
-    return structs.replace(settings, dtype=data_type(settings.dtype).name)
+    on, exclude = expand_hosts(settings.on, "--on"), expand_hosts(settings.exclude, "--exclude")
+    if settings.on and not on:  # as from an empty variable in a script, which must not mean every node
+        raise UsageError("--on is empty. Name some hosts, or leave it out.")
+    return structs.replace(settings, dtype=data_type(settings.dtype).name, on=on, exclude=exclude)
+
+
+def expand_hosts(texts: Iterable[str], flag: str) -> Names:
+    """Returns the names in lists such as `a,b` or Slurm's `gpu[01-04,07]`. Spaces and line ends part names too."""
+    hosts: dict[str, None] = {}
+    for text in texts:
+        for pattern in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text):
+            hosts |= dict.fromkeys(_expand_ranges(pattern, flag) if re.search(r"[\[\]]", pattern) else [pattern])
+            if len(hosts) > _MAX_HOSTS:
+                raise UsageError(f"{flag} names over {_MAX_HOSTS:,} hosts, which is the limit. Name fewer.")
+    return tuple(hosts)
+
+
+def _expand_ranges(pattern: str, flag: str) -> Iterable[str]:
+    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException  # type: ignore[import-untyped]
+
+    # The library holds every number of a range, so a huge one must not reach it.
+    ranges = re.findall(r"(\d{1,100}) *- *(\d{1,100})", " ".join(re.findall(r"\[[^\]]*", pattern)))
+    if sum(abs(int(last) - int(first)) for first, last in ranges) > _MAX_HOSTS:
+        raise UsageError(f"{flag} {pattern:.80} names over {_MAX_HOSTS:,} hosts, which is the limit. Name fewer.")
+    try:
+        hosts = NodeSet(pattern, resolver=RESOLVER_NOGROUP)  # a group's resolver would run commands
+    except NodeSetException as error:
+        raise UsageError(f"{flag} {pattern:.80} cannot be read: {error!s:.120}. Write it as gpu[01-04,07].") from None
+    return itertools.islice(hosts, _MAX_HOSTS + 1)
+
+
+def is_same_host(one: str, other: str) -> bool:
+    """A name stands for the same name with a domain, in either letter case. A number is no start of an address."""
+    shorter, longer = sorted((one.lower().rstrip("."), other.lower().rstrip(".")), key=len)
+    return shorter == longer or (longer.startswith(f"{shorter}.") and not shorter.replace(".", "").isdigit())
+
+
+def parse_expected(text: str) -> Expected:
+    if not (found := re.fullmatch(r"([1-9]\d{0,5})(?: *x *([1-9]\d{0,2}))?", text.strip().lower())):
+        raise UsageError(f"--expect is {text!r}. Give a number of nodes, as in 16, or of nodes and GPUs, as in 16x8.")
+    return Expected(int(found[1]), int(found[2]) if found[2] else None)
 
 
 def require_within_limits(settings: Settings) -> None:

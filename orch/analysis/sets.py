@@ -1,8 +1,11 @@
 """Compares all the runs of one tag with their like under another, as one gate."""
 
+from collections.abc import Iterator, Mapping, Sequence
+
 from msgspec import Struct
 
 from orch.analysis.comparison import Comparison, compare_runs, parse_tolerance, require_finished
+from orch.analysis.diagnosis.evidence import grouped, one_name_each
 from orch.analysis.differences import series_of
 from orch.analysis.matching import Rule, match
 from orch.db.database import Database
@@ -28,6 +31,14 @@ class Untimed(Struct, frozen=True):
     state: str  # the run's
 
 
+class MissingHost(Struct, frozen=True):
+    """A host of the base's runs that the tag's runs lack, or of which they use fewer GPUs than of the others."""
+
+    host: str
+    base_gpus: int
+    gpus: int | None  # None if it is absent
+
+
 class TagComparison(Struct, frozen=True, kw_only=True):
     base_tag: str
     tag: str
@@ -38,6 +49,8 @@ class TagComparison(Struct, frozen=True, kw_only=True):
     untimed: list[Untimed]
     only_in_base: list[int]
     only_in_tag: list[int]
+    missing: list[MissingHost]
+    hosts: dict[int, list[str]]  # of each run of either tag
 
 
 def compare_tags(base_tag: str, tag: str, *, tolerance: str | float = "5%", db: Location = None) -> TagComparison:
@@ -66,7 +79,26 @@ def compare_tags(base_tag: str, tag: str, *, tolerance: str | float = "5%", db: 
         untimed=untimed,
         only_in_base=sorted({run.id for run in bases} - {base.id for base, _ in partners}),
         only_in_tag=sorted({run.id for run in runs} - {run.id for _, run in partners}),
+        missing=list(_missing(bases, runs)),
+        hosts={run.id: run.hosts for run in (*bases, *runs)},
     )
+
+
+def _most_gpus(runs: Sequence[Run], names: Mapping[str, str]) -> dict[str, int]:
+    most: dict[str, int] = {}
+    for run in runs:
+        for host, agents in grouped(run.agents, lambda agent: names[agent.host]).items():
+            most[host] = max(most.get(host, 0), len({agent.gpu for agent in agents if agent.gpu}))
+    return most
+
+
+def _missing(bases: Sequence[Run], runs: Sequence[Run]) -> Iterator[MissingHost]:
+    names = one_name_each(host for run in (*bases, *runs) for host in run.hosts)
+    before, after = _most_gpus(bases, names), _most_gpus(runs, names)
+    for host, gpus in sorted(before.items()):
+        # If no host was tested as widely as before, it is the tests that changed. A run that died early lists no GPU.
+        if host not in after or 0 < after[host] < gpus <= max(after.values()):
+            yield MissingHost(host, gpus, after.get(host))
 
 
 def _tagged(database: Database, tag: str) -> list[Run]:

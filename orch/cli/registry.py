@@ -34,6 +34,7 @@ _COMMANDS = {
     "doctor": "doctor",
     "survey": "diagnose",
     "diagnose": "diagnose",
+    "metrics": "diagnose",
 }
 _GROUPS = {
     "plan": (

@@ -5,9 +5,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from orch.errors import PlacementError, TooFewNodesError
+from orch.orchestrator.node_names import allowed_nodes, named_nodes, require_known, require_live
 from orch.phrases import counted, describe_placement
 from orch.records import Node
 from orch.settings import Settings
+
+NO_GPU_TO_SURVEY = (
+    "The cluster has no GPU that the survey may use. Check that Ray sees them, or use --backend cpu to test the "
+    "nodes' processors and sockets alone."
+)
 
 
 class Placement(NamedTuple):
@@ -53,7 +59,7 @@ def demand_for(ranks: int, settings: Settings, nodes: Sequence[Node]) -> Demand 
     """For a run that found too few nodes. None if it is tied to named ones, or is to test those that are there."""
     if settings.on or settings.takes_whole_nodes or (settings.nodes or 1) > ranks:
         return None
-    avoided = tuple(node.id for node in nodes if _is_named(node, settings.exclude))
+    avoided = tuple(sorted(node.id for node in named_nodes(settings.exclude, nodes)))
     has_gpus, shares = any(node.gpus for node in nodes), settings.share and not settings.needs_own_gpus
     if settings.backend == "cpu" or (settings.backend == "auto" and shares and not has_gpus):
         return Demand("CPU", (1,) * (settings.nodes or 1), True, avoided)
@@ -62,14 +68,23 @@ def demand_for(ranks: int, settings: Settings, nodes: Sequence[Node]) -> Demand 
     return Demand("GPU", tuple(_spread(ranks, [1] * (settings.nodes or ranks))), bool(settings.nodes), avoided)
 
 
-def place(ranks: int, settings: Settings, nodes: Sequence[Node], own_cluster: bool) -> Placement:
-    """Refuses a request that the cluster could never meet, however long it waited."""
-    nodes = _allowed(nodes, settings)
+def place(
+    ranks: int, settings: Settings, nodes: Sequence[Node], own_cluster: bool, dead: Sequence[Node] = ()
+) -> Placement:
+    """Refuses a request that the cluster could never meet, however long it waited. `dead` nodes may be excluded."""
+    if not settings.expect:  # otherwise the named nodes may be yet to join
+        require_live(settings.on, nodes)
+        if not settings.was_accepted:
+            require_known(settings.exclude, [*nodes, *dead])
+    nodes = allowed_nodes(nodes, settings)
+    if not (nodes or settings.expect):
+        raise TooFewNodesError("--exclude leaves no node to run on. Exclude fewer.")
     may_share = (settings.share or (own_cluster and not settings.exclusive)) and not settings.needs_own_gpus
     has_gpus = any(node.gpus for node in nodes)
+    on_cpu = settings.backend == "cpu" or (settings.backend == "auto" and not has_gpus and may_share)
     if settings.takes_whole_nodes:
-        return _whole_nodes(nodes, settings, has_gpus)
-    if settings.backend == "cpu" or (settings.backend == "auto" and not has_gpus and may_share):
+        return _whole_nodes(nodes, settings, on_cpu)
+    if on_cpu:
         usable = sorted((node for node in nodes if node.cpus), key=lambda node: not node.free_cpus)
         chosen = _first(usable, settings.nodes or 1, ranks, "a CPU")
         return Placement("cpu", tuple(zip(chosen, _spread(ranks, [1] * len(chosen)), strict=True)))
@@ -108,33 +123,18 @@ def on_each(nodes: Sequence[Node], ranks: int, backend: str) -> Placement:
     return Placement(backend, tuple((node, hosted) for node in nodes for hosted in _spread(ranks, [1] * agents[node])))
 
 
-def _whole_nodes(nodes: Sequence[Node], settings: Settings, has_gpus: bool) -> Placement:
-    needs_gpus = settings.needs_own_gpus or settings.exclusive
-    on_cpu = settings.backend == "cpu" or (settings.backend == "auto" and not has_gpus and not needs_gpus)
+def _whole_nodes(nodes: Sequence[Node], settings: Settings, on_cpu: bool) -> Placement:
+    """A survey that expects nodes takes those that are there, even none, and waits for the others itself."""
     usable = sorted((node for node in nodes if (node.cpus if on_cpu else node.gpus)), key=lambda n: (n.host, n.id))
-    count = settings.nodes or max(2, len(usable))
-    chosen = _first(usable, count, count, "a CPU" if on_cpu else "a GPU")
+    if settings.expect:
+        chosen = usable[: settings.nodes]
+    elif not (usable or on_cpu):
+        raise TooFewNodesError(NO_GPU_TO_SURVEY)
+    else:
+        count = settings.nodes or max(2, len(usable))
+        chosen = _first(usable, count, count, "a CPU" if on_cpu else "a GPU")
     seats = tuple((node, 1) for node in chosen for _ in range(1 if on_cpu else node.gpus))
     return Placement("cpu" if on_cpu else "cuda", seats)
-
-
-def _is_named(node: Node, names: Sequence[str]) -> bool:
-    return not {name.lower() for name in node.names}.isdisjoint(name.lower() for name in names)
-
-
-def _allowed(nodes: Sequence[Node], settings: Settings) -> list[Node]:
-    for name in settings.on:
-        if not any(_is_named(node, [name]) for node in nodes):
-            hosts = ", ".join(sorted({node.host for node in nodes}))
-            raise PlacementError(f"--on {name} names no live node. The hosts are {hosts}.")
-    allowed = [
-        node
-        for node in nodes
-        if (not settings.on or _is_named(node, settings.on)) and not _is_named(node, settings.exclude)
-    ]
-    if not allowed:
-        raise TooFewNodesError("--exclude leaves no node to run on. Exclude fewer.")
-    return allowed
 
 
 def _first(nodes: list[Node], count: int, ranks: int, having: str) -> list[Node]:

@@ -1,172 +1,225 @@
-"""Finds the fewest nodes and links that explain the runs that failed or were slow."""
+"""Finds the fewest nodes and links that explain what is bad now.
 
-import math
+The steps go from the plainest evidence to the weakest, and each sees only the bad runs that no earlier one explained.
+"""
+
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import NamedTuple
 
-from orch.analysis.diagnosis.evidence import Evidence, Hosts
-
-K = TypeVar("K", bound=Hashable)
-_MOST_CHANCE = 0.01  # that scattered trouble would single out some node
-_MOST_CHANCE_OF_A_MINORITY = 1e-4  # for a node that is bad with no more than half of its partners
-_FEWEST_OF_A_MINORITY = 4
-_MOST_LINKS, _MOST_SHARE_OF_LINKS = 3, 0.02  # at one width. More than both is scattered noise, or the fabric itself
-
-
-class Divide(NamedTuple):
-    """Groups of nodes that are fast among themselves and slow with each other. No one node is to blame."""
-
-    sides: list[list[str]]
-    across: list[Evidence]
+from orch.analysis.diagnosis import recovery
+from orch.analysis.diagnosis.divides import Divide, find_divide
+from orch.analysis.diagnosis.evidence import Evidence, Hosts, by_host, common_hosts, grouped
+from orch.analysis.diagnosis.links import bad_by_themselves
+from orch.analysis.diagnosis.nodes import Background, nodes_that_stand_out
+from orch.analysis.diagnosis.speeds import FEWEST_TO_COMPARE, upper_quartile
 
 
 class Blame(NamedTuple):
     by_culprit: dict[Hosts, list[Evidence]]  # one host is a node, and two are a link
     divides: list[Divide]
+    everywhere: list[list[Evidence]]  # for each test that is bad wherever it ran, its runs
     unexplained: list[Evidence]
-
-
-def grouped(evidence: Iterable[Evidence], key: Callable[[Evidence], K]) -> dict[K, list[Evidence]]:
-    groups = defaultdict(list)
-    for each in evidence:
-        groups[key(each)].append(each)
-    return groups
-
-
-def _by_hosts(evidence: Iterable[Evidence]) -> dict[Hosts, list[Evidence]]:
-    return grouped(evidence, lambda each: each.hosts)
-
-
-def _is_mostly_bad(runs: Sequence[Evidence]) -> bool:
-    return 2 * sum(each.is_bad for each in runs) > len(runs)
-
-
-def _chance(bad: int, tried: int, rate: float) -> float:
-    """Of at least so many bad ones, if each is bad at this rate."""
-    if rate in (0, 1):
-        return rate
-    whole = math.lgamma(tried + 1)
-    return sum(
-        math.exp(
-            whole
-            - math.lgamma(k + 1)
-            - math.lgamma(tried - k + 1)
-            + k * math.log(rate)
-            + (tried - k) * math.log1p(-rate)
-        )
-        for k in range(bad, tried + 1)
-    )
-
-
-def _divide(runs: Sequence[Evidence]) -> Divide | None:
-    """Among the pairs of one test."""
-    pairs = {hosts: own for hosts, own in _by_hosts(runs).items() if len(hosts) == 2}
-    side_of = {host: [host] for hosts in pairs for host in hosts}
-    for hosts in (hosts for hosts, own in pairs.items() if not _is_mostly_bad(own)):
-        smaller, larger = sorted((side_of[host] for host in hosts), key=len)
-        if smaller is not larger:
-            larger += smaller
-            side_of |= dict.fromkeys(smaller, larger)
-    sides = sorted(sorted(side) for host, side in side_of.items() if len(side) > 1 and side[0] == host)
-    across = [(a, b) for a, b in pairs if side_of[a] is not side_of[b] and min(len(side_of[a]), len(side_of[b])) > 1]
-    possible = math.comb(sum(map(len, sides)), 2) - sum(math.comb(len(side), 2) for side in sides)
-    if len(across) < max(_FEWEST_OF_A_MINORITY, possible / 2):  # a few bad pairs can cut up a sparse survey
-        return None
-    shown = [each for pair in across for each in pairs[pair] if each.is_bad]
-    slow = [each for each in shown if each.speed is not None]
-    return Divide(sides, slow if 2 * len(slow) > len(shown) else shown)
-
-
-def _common_nodes(is_bad: dict[Hosts, bool]) -> list[str]:
-    """Takes out the worst node with its runs, again and again, and then holds each against what is left."""
-    left, with_node = dict(is_bad), defaultdict(list)
-    for hosts in left:
-        for host in hosts:
-            with_node[host].append(hosts)
-    tried = Counter({host: len(sets) for host, sets in with_node.items()})
-    bad = Counter(host for hosts, was_bad in left.items() if was_bad for host in hosts)
-    taken: list[tuple[str, int, int]] = []
-    while candidates := [h for h, n in bad.items() if n >= _FEWEST_OF_A_MINORITY or (n >= 2 and 2 * n > tried[h])]:
-        worst = max(candidates, key=lambda host: (bad[host] / tried[host], bad[host], host))
-        taken.append((worst, bad[worst], tried[worst]))
-        for hosts in (hosts for hosts in with_node[worst] if hosts in left):
-            tried.subtract(hosts)
-            bad.subtract(hosts if left.pop(hosts) else ())
-    rest_bad, rest = sum(left.values()), len(left)
-    while taken:
-        _, last_bad, last_tried = taken[-1]
-        allowed = _MOST_CHANCE if 2 * last_bad > last_tried else _MOST_CHANCE_OF_A_MINORITY
-        if rest and len(with_node) * _chance(last_bad, last_tried, rest_bad / rest) < allowed:
-            break
-        taken.pop()
-        rest_bad, rest = rest_bad + last_bad, rest + last_tried
-    is_crowd = len(taken) > max(2, len(with_node) / 4)  # as one side of a divide is, when noise has blurred that
-    return [host for host, was_bad, of in taken if not is_crowd or was_bad == of]
-
-
-def _bad_nodes(evidence: Sequence[Evidence]) -> Iterator[tuple[str, list[Evidence]]]:
-    """A node can be slow in one test, and fail now in one and now in another."""
-    for runs in grouped(evidence, lambda each: each.test).values():
-        for host in _common_nodes({hosts: _is_mostly_bad(own) for hosts, own in _by_hosts(runs).items()}):
-            yield host, [each for each in runs if each.is_bad and host in each.hosts]
-    failed = {hosts: any(each.speed is None for each in own) for hosts, own in _by_hosts(evidence).items()}
-    for host in _common_nodes(failed):
-        yield host, [each for each in evidence if each.speed is None and host in each.hosts]
-
-
-def _bad_by_themselves(evidence: Sequence[Evidence]) -> Iterator[tuple[Hosts, list[Evidence]]]:
-    """Links, or nodes that ran alone. What only one failure speaks against is let go."""
-    passing = {each.test for each in evidence if not each.is_bad}
-    usable = [each for each in evidence if each.test in passing]
-    bad_widths: dict[Hosts, list[bool]] = defaultdict(list)  # for each, whether few others are bad there
-    for runs in grouped(usable, lambda each: each.test.width).values():
-        tested = _by_hosts(runs)
-        bad = [hosts for hosts, own in tested.items() if _is_mostly_bad(own)]
-        for hosts in bad:
-            bad_widths[hosts].append(
-                len(hosts) == 1 or len(bad) <= max(_MOST_LINKS, _MOST_SHARE_OF_LINKS * len(tested))
-            )
-    for hosts, own in _by_hosts(usable).items():
-        shown, widths = [each for each in own if each.is_bad], bad_widths[hosts]
-        failures = sum(each.speed is None for each in shown)
-        is_persistent = len(widths) >= 2 and len(widths) == len({each.test.width for each in own})
-        is_steady = own[0].test.backend != "cpu" or len(shown) > 1  # a shared processor can spoil any one run
-        if failures >= 2 or is_persistent or (any(widths) and len(shown) > failures and is_steady):
-            yield hosts, shown
+    standing: list[Evidence]  # what no newer run has replaced
 
 
 def blame(evidence: Sequence[Evidence]) -> Blame:
-    divides = list(filter(None, map(_divide, grouped(evidence, lambda each: each.test).values())))
-    across = {each.run_id for divide in divides for each in divide.across}
-    evidence = [each for each in evidence if each.run_id not in across]
-    found: dict[Hosts, dict[int, Evidence]] = defaultdict(dict)
+    """Takes evidence that is in order of time."""
+    return _Inquiry(evidence).conclude()
 
-    def charge(culprit: Hosts, shown: Iterable[Evidence]) -> None:
-        found[culprit] |= {each.run_id: each for each in shown}
 
-    for hosts, shown in _bad_by_themselves([each for each in evidence if len(each.hosts) == 1]):
-        charge(hosts, shown)
-    for host, shown in _bad_nodes([each for each in evidence if len(each.hosts) > 1]):
-        charge((host,), shown)
-    # Where a node is known to be bad, or bad even alone, its runs say nothing of its links.
-    spoilt = {(host, each.test.width) for (host,), shown in found.items() for each in shown.values()}
-    spoilt |= {(host, 0) for (host,), shown in found.items() if any(len(e.hosts) == 1 for e in shown.values())}
-    rest = []
-    for each in evidence:
-        if not (culprits := [h for h in each.hosts if (h, each.test.width) in spoilt or (h, 0) in spoilt]):
-            rest.append(each)
-        for host in culprits if each.is_bad else ():
-            charge((host,), [each])
-    for hosts, shown in _bad_by_themselves([each for each in rest if len(each.hosts) == 2]):
-        charge(hosts, shown)
-    explained = {run_id for shown in found.values() for run_id in shown}
-    repeated = grouped(rest, lambda each: (each.hosts, each.test)).values()
-    unexplained = [
-        each
-        for runs in repeated
-        if _is_mostly_bad(runs)
-        for each in runs
-        if each.is_bad and each.run_id not in explained
-    ]
-    return Blame({culprit: sorted(shown.values()) for culprit, shown in found.items()}, divides, sorted(unexplained))
+class _Inquiry:
+    def __init__(self, evidence: Sequence[Evidence]) -> None:
+        self._evidence = [each for each in evidence if each.outcome != "void"]
+        self._on_host = by_host(self._evidence)
+        self._answers = recovery.answers(self._evidence)
+        self._newest_passes = recovery.newest_passes(self._evidence)
+        self._trusts_one_run = not recovery.has_one_off_slow_runs(self._evidence, self._answers)
+        self._general = {each.run_id for runs in self._bad_wherever_they_ran() for each in runs}
+        self._background = Background(self._usable(lambda each: len(each.hosts) == 2))
+        self._explained: set[int] = set()
+        self._outdated: set[int] = set()  # by the recovery of a culprit
+        self._culprits: dict[Hosts, dict[int, Evidence]] = {}
+        self._divides: list[Divide] = []
+
+    def conclude(self) -> Blame:
+        self._accuse({host: shown for (host,), shown in self._bad_by_themselves(1).items()})
+        for window in self._windows(lambda each: len(each.hosts) == 2):
+            for runs in grouped(self._left_of(window), lambda each: each.test).values():
+                if divide := find_divide(runs):
+                    self._take_up(divide)
+            self._accuse_those_that_stand_out(window)
+        for link, shown in self._bad_by_themselves(2).items():
+            self._culprits[link] = {each.run_id: each for each in shown}
+            self._explained.update(e.run_id for e in self._on_host[link[0]] if e.is_bad and link[1] in e.hosts)
+        # A wide job on both ends of a bad pair says nothing against either end, whether or not the link was named.
+        bad_pairs = {
+            each.hosts
+            for each in self._left_of(self._evidence)
+            if each.is_bad and len(each.hosts) == 2 and self._stands(each)
+        }
+        for window in self._windows(lambda each: len(each.hosts) > 2 and not _has_any_of(each, bad_pairs)):
+            self._accuse_those_that_stand_out(window)
+        return self._sum_up()
+
+    def _stands(self, run: Evidence) -> bool:
+        if run.is_bad:
+            return run.run_id not in self._answers and run.run_id not in self._outdated
+        return run.run_id in self._newest_passes
+
+    def _counts_against_a_node(self, run: Evidence) -> bool:
+        """A node that fails now and then would pass some of a survey's repeats, so those do not make up for it."""
+        if self._stands(run):
+            return True
+        answer = self._answers.get(run.run_id)
+        is_in_one_survey = bool(answer and run.reading.survey and answer.round == run.round)
+        return run.outcome == "failed" and is_in_one_survey and run.run_id not in self._outdated
+
+    def _left_of(self, runs: Iterable[Evidence]) -> list[Evidence]:
+        return [each for each in runs if each.run_id not in self._explained]
+
+    def _bad_wherever_they_ran(self) -> Iterator[list[Evidence]]:
+        """Yields the runs of each test that never passed, or that passed nowhere in some round."""
+        for runs in grouped(self._evidence, lambda each: each.test).values():
+            if all(each.outcome == "failed" for each in runs):
+                yield runs
+                continue
+            for own in grouped(runs, lambda each: each.round).values():
+                if all(each.is_bad for each in own) and len({each.hosts for each in own}) >= FEWEST_TO_COMPARE:
+                    is_one_node_with_its_partners = len(own[0].hosts) == 2 and common_hosts(own)
+                    if not is_one_node_with_its_partners:
+                        yield own
+
+    def _usable(self, is_wanted: Callable[[Evidence], bool]) -> list[Evidence]:
+        """Where a test is slow everywhere, its runs are held against each other, so that a far slower node shows."""
+        wanted = [each for each in self._evidence if each.can_blame and is_wanted(each)]
+        slumps = grouped((e for e in wanted if e.run_id in self._general and e.speed), lambda e: (e.test, e.round))
+        levels = {key: upper_quartile([each.speed or 0 for each in runs]) for key, runs in slumps.items()}
+        usable = []
+        for each in wanted:
+            if each.run_id not in self._general:
+                usable.append(each)
+            elif each.speed:
+                is_slower = each.speed < each.least_speed * levels[each.test, each.round]
+                usable.append(each if is_slower else each._replace(outcome="normal"))
+        return usable
+
+    def _is_current(self, run: Evidence, stands: Callable[[Evidence], bool]) -> bool:
+        """A slow run that `_usable` has turned into a normal one stands for as long as it would have otherwise."""
+        return run.run_id not in self._answers if run.run_id in self._general and not run.is_bad else stands(run)
+
+    def _bad_by_themselves(self, nodes: int) -> dict[Hosts, list[Evidence]]:
+        usable = self._usable(lambda each: len(each.hosts) == nodes)
+        history = [each for each in usable if each.run_id not in self._explained or each.run_id in self._outdated]
+        standing = [each for each in self._left_of(usable) if self._is_current(each, self._stands)]
+        return bad_by_themselves(standing, history, self._trusts_one_run)
+
+    def _windows(self, is_wanted: Callable[[Evidence], bool]) -> Iterator[list[Evidence]]:
+        """Yields periods in which to look for culprits, since nobody knows when a fault began.
+
+        First comes what stands of all the rounds, of the newest half, and so on. Then comes each round as it was at
+        the time, to find faults that were mended before all their runs could be repeated.
+        """
+        rounds = list(grouped(self._usable(is_wanted), lambda each: each.round).values())
+        current = [[each for each in runs if self._is_current(each, self._counts_against_a_node)] for runs in rounds]
+
+        def is_open(runs: Iterable[Evidence]) -> bool:
+            return any(each.is_bad for each in self._left_of(runs))
+
+        count = len(rounds)
+        while count > 1:
+            if is_open(window := [each for runs in current[-count:] for each in runs]):
+                yield window
+            count = (count + 1) // 2
+        for runs, standing in zip(reversed(rounds), reversed(current), strict=True):
+            if is_open(standing):
+                ids = {each.run_id for each in standing}
+                yield [each for each in runs if each.run_id in ids or not self._was_answered_at_once(each)]
+
+    def _was_answered_at_once(self, run: Evidence) -> bool:
+        return run.run_id in self._answers and self._answers[run.run_id].round == run.round
+
+    def _accuse_those_that_stand_out(self, window: Sequence[Evidence]) -> None:
+        found: dict[str, dict[int, Evidence]] = defaultdict(dict)
+        for host, shown in nodes_that_stand_out(self._left_of(window), self._background):
+            found[host] |= {each.run_id: each for each in shown}
+        self._accuse({host: sorted(shown.values(), key=_in_order) for host, shown in found.items()})
+
+    def _accuse(self, accused: Mapping[str, Sequence[Evidence]]) -> None:
+        """Weighs all the accusations before it acts on any, so that their order does not matter."""
+        rulings = {host: self._rule_on(host, shown, accused.keys() - {host}) for host, shown in accused.items()}
+        for host, (charged, outdated) in rulings.items():
+            if charged:
+                self._culprits.setdefault((host,), {}).update({each.run_id: each for each in charged})
+            self._explained.update(each.run_id for each in charged)
+            self._outdate(outdated)
+
+    def _rule_on(self, host: str, shown: Sequence[Evidence], others: Set[str]) -> tuple[list[Evidence], list[Evidence]]:
+        """Returns the runs to lay at a node's door if it is still bad, and those to forget if it has recovered."""
+        mine = self._culprits.get((host,), {})
+        own = [each for each in self._on_host[host] if each.run_id not in self._explained or each.run_id in mine]
+        # With other numbers of GPUs a node may be sound, and its bad pairs may be links. Not so if it is bad alone.
+        is_bad_alone, widths = len(shown[0].hosts) == 1, {each.test.width for each in shown}
+        spoilt = [e for e in own if e.is_bad and (is_bad_alone or e.test.width in widths or len(e.hosts) > 2)]
+        cleared_in = recovery.round_of_recovery(shown, [each for each in own if others.isdisjoint(each.hosts)])
+        if cleared_in is not None:
+            return [], [each for each in spoilt if each.round < cleared_in and each.run_id not in mine]
+        if not is_bad_alone and self._is_more_like_a_link(shown, own):
+            return [], []
+        ids = {each.run_id for each in shown}
+        is_its_own = [e for e in spoilt if e.run_id in ids or e.run_id not in self._general or len(e.hosts) > 2]
+        return list(filter(self._counts_against_a_node, is_its_own)), []
+
+    def _is_more_like_a_link(self, shown: Sequence[Evidence], own: Sequence[Evidence]) -> bool:
+        """It is if the evidence that stands is of one partner, or of one bad partner and a mishap with another."""
+        sets = {each.hosts for each in shown if self._counts_against_a_node(each)}
+        bad = Counter(
+            each.hosts for each in own if each.outcome == "failed" and each.hosts in sets and self._stands(each)
+        )
+        return len(sets) < 2 or (len(sets) == len(bad) == 2 and min(bad.values()) == 1 and max(bad.values()) > 2)
+
+    def _outdate(self, runs: Iterable[Evidence]) -> None:
+        ids = {each.run_id for each in runs}
+        self._outdated |= ids
+        self._explained |= ids
+
+    def _take_up(self, divide: Divide) -> None:
+        crossing = [each for each in self._left_of(self._evidence) if divide.is_crossed_by(each.hosts)]
+        wide = [each for each in crossing if each.is_bad and len(each.hosts) > 2]
+        if (cleared_in := recovery.round_of_recovery(divide.across, crossing)) is not None:
+            self._outdate(each for each in (*divide.across, *wide) if each.round < cleared_in)
+            return
+        self._explained.update(each.run_id for each in (*divide.across, *wide))
+        if standing := list(filter(self._stands, divide.across)):
+            self._divides.append(divide._replace(across=standing))
+
+    def _sum_up(self) -> Blame:
+        passed_in = {
+            host: max((each.round for each in own if not each.is_bad), default=0) for host, own in self._on_host.items()
+        }
+
+        def is_current(run: Evidence) -> bool:
+            """What points at no node or pair is let go once its hosts have passed again."""
+            is_vague = len(run.hosts) > 2 or run.run_id in self._general or not run.can_blame
+            return self._stands(run) and not (run.is_bad and is_vague and recovery.has_lapsed(run, passed_in))
+
+        standing = list(filter(is_current, self._evidence))
+        left = [each for each in self._left_of(standing) if each.is_bad]
+        general = grouped((each for each in left if each.run_id in self._general), lambda each: each.test).values()
+        everywhere = [runs for runs in general if len({each.hosts for each in runs}) > 1]
+        told = {each.run_id for runs in everywhere for each in runs}
+        return Blame(
+            {culprit: sorted(shown.values(), key=_in_order) for culprit, shown in self._culprits.items()},
+            self._divides,
+            everywhere,
+            [each for each in left if each.run_id not in told],
+            standing,
+        )
+
+
+def _has_any_of(run: Evidence, pairs: Iterable[Hosts]) -> bool:
+    return any(map(set(run.hosts).issuperset, pairs))
+
+
+def _in_order(run: Evidence) -> tuple[int, int]:
+    return run.round, run.run_id

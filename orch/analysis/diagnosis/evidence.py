@@ -1,34 +1,39 @@
-"""Sets each run against its like on other hosts, and gives it one speed for its whole sweep."""
+"""Turns stored runs into evidence: what each ran, where and in which round, and how it went."""
 
-import re
-from array import array
+import math
+import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from datetime import datetime
+from typing import Literal, NamedTuple, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from orch.db.readings import Cell, Reading
+from orch.analysis.diagnosis.failures import Cause, cause_of
+from orch.analysis.diagnosis.rounds import Entrant, rounds_of
+from orch.analysis.diagnosis.speeds import LikeRuns, likeness
+from orch.db.readings import Reading
 from orch.phrases import counted
 from orch.plans.layout import ceil_div
-from orch.settings import OPTIONS
+from orch.settings import is_same_host
 
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 Hosts = tuple[str, ...]
-FEWEST_TO_COMPARE = 3  # sets of hosts
-_GOOD_QUANTILE = 0.75  # one bad node of three spoils most pairs, so the median pair is no standard
+# "passed" has too few like runs for its speed to be judged, and "void" failed for a cause that is no node's.
+Outcome = Literal["normal", "slow", "failed", "passed", "void"]
 _GPU_TOLERANCE, _CPU_TOLERANCE = 0.2, 0.4
-_SAYS_NOTHING_OF_SPEED = re.compile("DEBUG|HOSTID|COMM_ID")
 
 
 class Test(NamedTuple):
-    """What ran, and how wide."""
+    """What ran, and how wide. Failures are counted among the runs of one test."""
 
     plan: str
     collective: str
     ranks: int
     nodes: int
     backend: str
+    digest: str
+    env: tuple[str, ...]
+    gpu_models: str
 
     @property
     def width(self) -> int:
@@ -38,68 +43,152 @@ class Test(NamedTuple):
     def breadth(self) -> str:
         return f"{counted(self.width, 'rank' if self.backend == 'cpu' else 'GPU')} a node"
 
+    @property
+    def kind(self) -> Hashable:
+        """Tests of one kind put the same load on a node, whichever program ran them."""
+        return self.collective, self.width, self.nodes, self.backend == "cpu"
+
+    def __str__(self) -> str:
+        where = {1: "alone ", 2: ""}.get(self.nodes, f"on {self.nodes} nodes ")
+        return f"{self.plan} {where}with {self.breadth}"
+
 
 class Evidence(NamedTuple):
     run_id: int
+    round: int
+    date: datetime
     hosts: Hosts
     test: Test
-    speed: float | None  # 1 is normal. None if it failed, and NaN if too few runs are like it
-    is_bad: bool
+    outcome: Outcome
+    speed: float | None  # 1 is normal
+    least_speed: float  # under which it is slow
+    can_blame: bool  # False if it shows that something is wrong, but not that its hosts are
+    largest_size: int
+    reading: Reading  # without its times
+
+    @property
+    def is_bad(self) -> bool:
+        return self.outcome in ("slow", "failed")
 
 
-class _LikeRuns:
-    def __init__(self) -> None:
-        self.runs: list[tuple[int, Hosts, Test]] = []
-        self._columns: dict[Cell, int] = {}
-        self._rows: list[tuple[array[int], array[float]]] = []
-
-    def add(self, reading: Reading, test: Test) -> None:
-        self.runs.append((reading.run_id, reading.hosts, test))
-        columns = (self._columns.setdefault(cell, len(self._columns)) for cell in reading.times)
-        self._rows.append((array("q", columns), array("d", reading.times.values())))
-
-    def speeds(self) -> NDArray[np.float64]:
-        """The lower of the geometric means over all sizes and over the largest third. NaN where too few share one."""
-        run = np.repeat(np.arange(len(self._rows)), [len(columns) for columns, _ in self._rows])
-        cell = np.concatenate([columns for columns, _ in self._rows])
-        time = np.log(np.concatenate([times for _, times in self._rows]))
-        numbers: dict[Hosts, int] = {}
-        unit = np.array([numbers.setdefault(hosts, len(numbers)) for _, hosts, _ in self.runs])
-        counts = np.bincount(cell)
-        in_order, starts = time[np.lexsort((time, cell))], np.cumsum(counts) - counts
-        medians = (in_order[starts + (counts - 1) // 2] + in_order[starts + counts // 2]) / 2
-        is_shared = np.bincount(np.unique(cell * len(numbers) + unit[run]) // len(numbers)) >= FEWEST_TO_COMPARE
-        if not is_shared.any():
-            return np.full(len(self._rows), np.nan)
-        size = np.array([each[0] for each in self._columns])
-        sizes = np.unique(size[is_shared])
-        is_large = is_shared & (size >= sizes[2 * len(sizes) // 3])
-
-        def over(chosen: NDArray[np.bool_]) -> NDArray[np.float64]:
-            weights = np.bincount(run, chosen[cell])
-            means = np.bincount(run, chosen[cell] * (medians[cell] - time)) / np.where(weights, weights, np.nan)
-            return np.asarray(np.exp(means - np.nanquantile(means, _GOOD_QUANTILE, method="higher")))
-
-        return np.asarray(np.fmin(over(is_shared), over(is_large)))
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for each in items:
+        groups[key(each)].append(each)
+    return groups
 
 
-def _likeness(reading: Reading) -> Hashable:
-    settings = reading.settings
-    chosen = tuple(getattr(settings, name) for name, option in OPTIONS.items() if option.compared)
-    variables = frozenset(each for each in reading.nccl_settings.items() if not _SAYS_NOTHING_OF_SPEED.search(each[0]))
-    return reading.setup, chosen, settings.op, variables
+def by_host(evidence: Iterable[Evidence]) -> dict[str, list[Evidence]]:
+    groups = defaultdict(list)
+    for each in evidence:
+        for host in each.hosts:
+            groups[host].append(each)
+    return groups
 
 
-def weigh(readings: Iterable[Reading], tolerance: float | None) -> Iterator[Evidence]:
-    """A run with too few like ones only shows that it passed."""
-    groups: dict[Hashable, _LikeRuns] = defaultdict(_LikeRuns)
+def common_hosts(evidence: Iterable[Evidence]) -> list[str]:
+    return sorted(set.intersection(*(set(each.hosts) for each in evidence)))
+
+
+def one_name_each(names: Iterable[str]) -> dict[str, str]:
+    """Maps a machine's short name to its full one, where it has just one. nccl-tests prints only short names."""
+    found: dict[str, str] = {}
+    for spellings in grouped(set(names), lambda name: name.lower().partition(".")[0]).values():
+        longest = max(spellings, key=lambda name: (len(name), name))
+        is_one = all(is_same_host(name, longest) for name in spellings)
+        found |= {name: longest if is_one else name for name in spellings}
+    return found
+
+
+def weigh(readings: Iterable[Reading], tolerance_of: Callable[[Reading], float | None]) -> list[Evidence]:
+    """Returns the evidence, oldest first."""
+    kept: dict[int, Reading] = {}
+    largest_sizes: dict[int, int] = {}
+    groups: dict[Hashable, LikeRuns] = defaultdict(LikeRuns)
     for reading in readings:
-        test = Test(reading.plan, reading.collective, reading.ranks, reading.nodes, reading.backend)
-        if reading.has_failed:
-            yield Evidence(reading.run_id, reading.hosts, test, None, True)
-        elif reading.times:
-            groups[_likeness(reading)].add(reading, test)
+        if reading.times and (not reading.error or cause_of(reading) is Cause.ELSEWHERE):
+            groups[likeness(reading)].add(reading)
+        if reading.times or reading.error:
+            largest_sizes[reading.run_id] = max(reading.times, key=lambda cell: cell[0], default=(0,))[0]
+            kept[reading.run_id] = reading._replace(times={})
+
+    def tolerance(reading: Reading) -> float:
+        return tolerance_of(reading) or (_CPU_TOLERANCE if reading.backend == "cpu" else _GPU_TOLERANCE)
+
+    speeds: dict[int, tuple[float, bool]] = {}
     for group in groups.values():
-        for (run_id, hosts, test), speed in zip(group.runs, group.speeds().tolist(), strict=True):
-            usual = _CPU_TOLERANCE if test.backend == "cpu" else _GPU_TOLERANCE
-            yield Evidence(run_id, hosts, test, speed, speed < 1 - (usual if tolerance is None else tolerance))
+        found, has_peers = group.speeds(tolerance(kept[max(group.run_ids)]))
+        speeds |= {run_id: (speed, has_peers) for run_id, speed in zip(group.run_ids, found, strict=True)}
+    kept = _with_one_name_each(kept)
+    tests = _tests_of(kept)
+    entrants = [
+        Entrant(each.run_id, each.date, each.survey, each.folder, tests[each.run_id], tuple(sorted(each.gpus)))
+        for each in kept.values()
+    ]
+    evidence = []
+    for number, members in enumerate(rounds_of(entrants)):
+        for run_id, date, _, _, _, hosts in members:
+            reading = kept[run_id]
+            least_speed = 1 - tolerance(reading)
+            outcome, speed, can_blame = _judge(reading, speeds.get(run_id), least_speed)
+            evidence.append(
+                Evidence(
+                    *(run_id, number, date, hosts, tests[run_id], outcome, speed, least_speed),
+                    can_blame=can_blame and reading.lists_all_gpus and reading.nodes == len(hosts) and all(hosts),
+                    largest_size=largest_sizes[run_id],
+                    reading=reading,
+                )
+            )
+    return evidence
+
+
+def _judge(
+    reading: Reading, measured: tuple[float, bool] | None, least_speed: float
+) -> tuple[Outcome, float | None, bool]:
+    if not measured:
+        cause = cause_of(reading)
+        return "void" if cause is Cause.ELSEWHERE else "failed", None, cause is Cause.NODE
+    speed, has_peers = measured
+    if speed < least_speed:
+        return "slow", speed, has_peers
+    return ("normal", speed, True) if has_peers and not math.isnan(speed) else ("passed", None, True)
+
+
+def _with_one_name_each(readings: dict[int, Reading]) -> dict[int, Reading]:
+    names = one_name_each(host for each in readings.values() for host in each.gpus)
+    if all(name == same for name, same in names.items()):
+        return readings
+    return {
+        run_id: each._replace(gpus={names[host]: count for host, count in each.gpus.items()})
+        for run_id, each in readings.items()
+    }
+
+
+def models_by_host(readings: Iterable[Reading]) -> dict[str, str]:
+    """Returns each host's GPU model, from its newest run in which all had the same."""
+    ordered = sorted(readings, key=lambda each: (each.date, each.run_id))
+    return {
+        host: each.gpu_models
+        for each in ordered
+        if each.gpu_models and ", " not in each.gpu_models
+        for host in each.gpus
+    }
+
+
+def normal_bandwidths(evidence: Iterable[Evidence]) -> dict[Test, float]:
+    """Returns the median peak of each test's runs at a normal speed, in GB/s of bus bandwidth. Pairs come first."""
+    normal = grouped((e for e in evidence if e.outcome == "normal" and e.reading.peak_gbps), lambda each: each.test)
+    ordered = sorted(normal, key=lambda test: (test.nodes != 2, test.nodes, -test.width, test))
+    return {test: statistics.median(each.reading.peak_gbps or 0 for each in normal[test]) for test in ordered}
+
+
+def _tests_of(readings: Mapping[int, Reading]) -> dict[int, Test]:
+    """A run that failed early does not know its GPUs, so it takes the model that its hosts had in other runs."""
+    models = models_by_host(readings.values())
+    return {
+        run_id: Test(
+            *(each.plan, each.collective, each.ranks, each.nodes, each.backend, each.digest, each.settings.env),
+            each.gpu_models or ", ".join(sorted({models[host] for host in each.gpus if host in models})),
+        )
+        for run_id, each in readings.items()
+    }

@@ -7,11 +7,14 @@ from contextlib import suppress
 from functools import cache
 from itertools import cycle, islice
 
-from orch.analysis.diagnosis.evidence import FEWEST_TO_COMPARE
 from orch.analysis.diagnosis.matrix import matrices
+from orch.analysis.diagnosis.notes import period
+from orch.analysis.diagnosis.retest import Whereabouts
+from orch.analysis.diagnosis.speeds import FEWEST_TO_COMPARE
 from orch.analysis.diagnosis.verdict import Examination, diagnose_runs
 from orch.analysis.differences import differences, likeness_of, series_of
 from orch.analysis.report import charts
+from orch.analysis.report.changes import Series, hosts_behind, series_of_runs
 from orch.analysis.report.rendering import render
 from orch.analysis.run_facts import gpu_warnings, placement_of
 from orch.analysis.timeline import draw_timeline
@@ -67,24 +70,43 @@ def _each_group(groups: Sequence[list[Run]]) -> Iterator[tuple[str, str, Legend]
         yield unit, _picture(charts.bands(shown, unit)), legend
 
 
-def _trends(database: Database, runs: Sequence[Run], colours: charts.Colours) -> Iterator[tuple[Run, int, str]]:
-    series: dict[Hashable, dict[int, Run]] = defaultdict(dict)
+def _series(database: Database, runs: Sequence[Run]) -> list[tuple[Run, Series]]:
+    """Returns each test's history on each set of hosts, with its first run here. Those that changed most come first."""
+    found: dict[Hashable, dict[int, Run]] = defaultdict(dict)
 
     @cache
-    def add_earlier(digest: str, host: str | None) -> None:
+    def add_others(digest: str, host: str | None) -> None:
         for run in select_runs(database, Filters(plan=digest, host=host, state="succeeded"), _TREND_RUNS):
-            series[digest, series_of(run)][run.id] = run
+            found[digest, series_of(run)][run.id] = run
 
     own = {(run.plan_digest, series_of(run)): run for run in reversed(runs)}
     for run in runs:
-        series[run.plan_digest, series_of(run)][run.id] = run
+        found[run.plan_digest, series_of(run)][run.id] = run
+    histories = []
     for key, run in reversed(own.items()):
         if len(runs) <= _MOST_DETAILED:
-            add_earlier(run.plan_digest, min(run.hosts, default=None))
-        # The time of an import says nothing of when its log was made.
-        like = [each for each in series[key].values() if not each.traits.is_imported or each.date != each.created_at]
+            add_others(run.plan_digest, min(run.hosts, default=None))
+        like = [each for each in found[key].values() if any(result.time_us for result in each.results)]
         if len({each.date for each in like}) > 1:
-            yield run, len(like), _picture(charts.trend(run, like, colours, _unit(run)))
+            histories.append((run, series_of_runs(like)))
+    return sorted(histories, key=lambda each: -each[1].weight)
+
+
+def _trends(histories: Sequence[tuple[Run, Series]], colours: charts.Colours) -> Iterator[tuple[Run, int, str]]:
+    for run, series in histories:
+        # The time of an import puts its log in order, but says nothing of when it was made.
+        dated = [each for each in series.runs if not each.traits.is_imported or each.date != each.created_at]
+        drawn = series.runs if series.shift else dated
+        if len({each.date for each in drawn}) > 1:
+            yield run, len(drawn), _picture(charts.trend(run, drawn, colours, _unit(run)))
+
+
+def _changes(histories: Sequence[tuple[Run, Series]]) -> dict[str, list[Series]]:
+    shifted = [(series, series.shift.ratio) for _, series in histories if series.shift]
+    return {
+        "slower": [series for series, ratio in shifted if ratio > 1],
+        "faster": [series for series, ratio in shifted if ratio < 1],
+    }
 
 
 def _timeline(database: Database, run: Run) -> str | None:
@@ -103,21 +125,22 @@ def _winners(database: Database, runs: Sequence[Run]) -> Iterator[tuple[Tuning, 
                 yield tuning, best
 
 
-def _findings(database: Database, runs: Sequence[Run]) -> Examination | None:
+def _findings(database: Database, runs: Sequence[Run], whereabouts: Whereabouts) -> Examination | None:
     """If there are enough sets of hosts to compare. A diagnosis reads the runs again, and may leave some out."""
     if len({tuple(run.hosts) for run in runs}) < FEWEST_TO_COMPARE:
         return None
-    findings = diagnose_runs(database, [run.id for run in runs])
+    findings = diagnose_runs(database, [run.id for run in runs], whereabouts=whereabouts)
     return findings if len({each.hosts for each in findings.evidence}) >= FEWEST_TO_COMPARE else None
 
 
-def render_report(database: Database, runs: Sequence[Run]) -> bytes:
+def render_report(database: Database, runs: Sequence[Run], choice: str, whereabouts: Whereabouts) -> bytes:
+    """`choice` says how the runs were chosen."""
     detailed = runs if len(runs) <= _MOST_DETAILED else ()
     colours = dict(zip((run.id for run in detailed), cycle(charts.COLOURS)))
     timed = [run for run in runs if any((result.time_us or 0) > 0 for result in run.results)]
     groups = [] if detailed else _groups(timed)
     sampled = [run for run in detailed if any(result.agent_times_us for result in run.results)]
-    findings = _findings(database, runs)
+    findings, histories = _findings(database, runs, whereabouts), _series(database, timed)
     unlike = (d.what for run in timed[1:] if detailed for d in differences(timed[0], run) if d.unlike)
     named = f"run {', '.join(str(run.id) for run in runs)}" if detailed else counted(len(runs), "run")
     return render(
@@ -129,15 +152,20 @@ def render_report(database: Database, runs: Sequence[Run]) -> bytes:
         states=sorted(Counter(run.state for run in runs).items(), key=lambda each: each[0] != "failed"),
         failed=[run for run in runs if run.state == "failed"],
         warned=[run.id for run in runs if any(gpu_warnings(run))],
-        diagnosis=findings.diagnosis if findings else None,
-        matrices=matrices(findings.evidence) if findings else [],
+        choice=choice,
+        dates=period(min(run.date for run in runs), max(run.date for run in runs)),
+        findings=findings,
+        matrices=matrices(findings.blamed) if findings else [],
+        changes=_changes(histories),
+        histories=len(histories),
+        hosts_behind=hosts_behind,
         colours=colours,
         unlike=list(dict.fromkeys(unlike)),
         speeds=list(_each_run(timed, colours) if detailed else _each_group(groups[: len(charts.COLOURS)])),
         undrawn=len(groups[len(charts.COLOURS) :]),
         spread=_picture(charts.spread(sampled, colours)) if sampled else None,
         on_one_agent=[run.id for run in sampled if len(run.agents) == 1],
-        trends=list(islice(_trends(database, timed, colours), None if detailed else _MOST_TRENDS)),
+        trends=list(islice(_trends(histories, colours), None if detailed else _MOST_TRENDS)),
         tunings=list(_winners(database, runs)),
         timelines={run.id: _timeline(database, run) for run in detailed},
     )

@@ -1,5 +1,7 @@
 """Fills the templates. Whatever they are given comes out as text."""
 
+import shlex
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import jinja2
@@ -7,8 +9,10 @@ from markupsafe import Markup
 
 import orch
 from orch.analysis.diagnosis.matrix import Square, matrices
-from orch.analysis.diagnosis.verdict import Examination, some_runs
+from orch.analysis.diagnosis.notes import bandwidth, moment, period, some_hosts, some_runs
+from orch.analysis.diagnosis.verdict import Examination
 from orch.analysis.run_facts import facts_of, gpu_warnings, placement_of, result_table
+from orch.db.filters import Filters
 from orch.phrases import counted, figure, printable, time_unit
 from orch.sizes import format_size
 
@@ -40,11 +44,28 @@ def render(template: str, **values: object) -> bytes:
         trim_blocks=True,
     )
     helpers = (counted, facts_of, figure, format_size, gpu_warnings, placement_of, result_table, shade_of, some_runs)
-    templates.globals |= {helper.__name__: helper for helper in (*helpers, text_of, time_unit)}
-    written = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+    templates.globals |= {
+        helper.__name__: helper for helper in (*helpers, bandwidth, moment, some_hosts, text_of, time_unit)
+    }
+    written = moment(datetime.now(UTC))
     return templates.get_template(template).render(values, version=orch.__version__, written=written).encode()
 
 
-def render_diagnosis(findings: Examination) -> bytes:
-    title = f"orch diagnosis: {findings.diagnosis.verdict}"
-    return render("diagnosis.html", title=title, diagnosis=findings.diagnosis, matrices=matrices(findings.evidence))
+def render_diagnosis(findings: Examination, choice: str) -> bytes:
+    """`choice` says how the runs were chosen."""
+    diagnosis = findings.diagnosis
+    first, last = diagnosis.first_run_at, diagnosis.last_run_at
+    return render(
+        "diagnosis.html",
+        title=f"orch diagnosis: {diagnosis.verdict}",
+        choice=choice,
+        dates=period(first, last) if first and last else None,
+        findings=findings,
+        matrices=matrices(findings.blamed),
+    )
+
+
+def describe_choice(filters: Filters, named: Sequence[str] = ()) -> str:
+    """Returns the arguments that chose the runs."""
+    given = {name: value for name, value in filters._asdict().items() if value is not None}
+    return shlex.join([*named, *(word for name, value in given.items() for word in (f"--{name}", str(value)))])

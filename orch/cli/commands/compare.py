@@ -1,5 +1,7 @@
 """The command that compares two runs, or two sets of them."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -7,7 +9,7 @@ import typer
 
 from orch.cli.common import Csv, Json, RunReference, options, require_one_format
 from orch.cli.output import notice, print_csv, print_json, print_table, say
-from orch.phrases import counted, figure
+from orch.phrases import counted, figure, first_few
 from orch.sizes import format_size
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from orch.analysis.sets import TagComparison
 
 _PAIRS_SHOWN = 20  # above this, only those that changed
+_HOSTS_SHOWN = 8
 
 
 def compare(
@@ -26,6 +29,8 @@ def compare(
     as_csv: Csv = False,
 ) -> int:
     """Compare two runs size by size. Exits with 1 if RUN failed, or is slower beyond the tolerance and beyond noise.
+
+    With --tags, it also exits with 1 if a host of BASE is missing from RUN.
 
     \b
     Examples:
@@ -53,17 +58,30 @@ def _compare_tags(base_tag: str, tag: str, tolerance: str, as_json: bool, as_csv
     from orch.analysis.sets import compare_tags
 
     found = compare_tags(base_tag, tag, tolerance=tolerance, db=options.db)
-    rows = [
-        (pair.base, pair.run, pair.state, pair.overall.change, max(size.change for size in pair.sizes), pair.slower)
-        for pair in found.pairs
-    ]
     if as_json:
         print_json(found)
     elif as_csv:
-        print_csv(["base", "run", "state", "change", "worst_change", "slower"], rows)
+        rows = (
+            (
+                *(pair.base, pair.run, pair.state, pair.overall.change, max(size.change for size in pair.sizes)),
+                *(pair.slower, " ".join(found.hosts[pair.run])),
+            )
+            for pair in found.pairs
+        )
+        print_csv(["base", "run", "state", "change", "worst_change", "slower", "hosts"], rows)
+        for line in _what_is_missing(found):
+            notice(line)
     else:
         _print_tag_comparison(found)
-    return int(found.slower or bool(found.failed))
+    return int(found.slower or bool(found.failed or found.missing))
+
+
+def _what_is_missing(found: "TagComparison") -> Iterator[str]:
+    if absent := [each.host for each in found.missing if each.gpus is None]:
+        yield f"Missing from {found.tag}: {', '.join(absent)}."
+    for each in found.missing:
+        if each.gpus is not None:
+            yield f"{each.host} has only {each.gpus} of its {each.base_gpus} GPUs in {found.tag}."
 
 
 def _print_tag_comparison(found: "TagComparison") -> None:
@@ -73,12 +91,13 @@ def _print_tag_comparison(found: "TagComparison") -> None:
             [
                 *(pair.base, pair.run, f"{pair.overall.change:+.1%}", _interval(pair.overall)),
                 f"{worst.change:+.1%} at {format_size(worst.size_bytes)}",
+                first_few(found.hosts[pair.run], _HOSTS_SHOWN),
                 "slower" if pair.slower else "" if pair.overall.verdict == "same" else pair.overall.verdict,
             ]
             for pair in shown
             for worst in [max(pair.sizes, key=lambda size: size.change)]
         )
-        print_table(["base", "run", "change", "99% interval", "worst size", ""], rows, align=">>>>>")
+        print_table(["base", "run", "change", "99% interval", "worst size", "hosts", ""], rows, align=">>>>>")
         say()
     lists = {
         f"Did not succeed in {found.tag}": found.failed,
@@ -89,9 +108,23 @@ def _print_tag_comparison(found: "TagComparison") -> None:
     }
     for title, ids in lists.items():
         if ids:
-            say(f"{title}: run {', '.join(map(str, ids))}")
-    slower = sum(pair.slower for pair in found.pairs)
-    say(f"{slower} of {counted(len(found.pairs), 'pair')} slower, beyond noise and {100 * found.tolerance:g}%.")
+            say(f"{title}: run {first_few(ids, _PAIRS_SHOWN)}{_where(found, ids)}")
+    slower = [pair.run for pair in found.pairs if pair.slower]
+    say(
+        f"{len(slower)} of {counted(len(found.pairs), 'pair')} slower, beyond noise and {100 * found.tolerance:g}%"
+        f"{_where(found, slower)}."
+    )
+    for line in _what_is_missing(found):
+        say(line)
+
+
+def _where(found: "TagComparison", ids: Sequence[int]) -> str:
+    """Names the hosts of some runs, with those that are in the most of them first."""
+    tally = Counter(host for run_id in ids for host in found.hosts[run_id])
+    if len(ids) > 1 and (in_all := [host for host, count in tally.items() if count == len(ids)]):
+        return f", all on {first_few(in_all, _HOSTS_SHOWN)}"
+    hosts = [f"{host} ({count})" if len(ids) > 1 else host for host, count in tally.most_common()]
+    return f", on {first_few(hosts, _HOSTS_SHOWN)}" if hosts else ""
 
 
 def _interval(change: "Change") -> str:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from orch.cli.commands.diagnose import whereabouts_of
 from orch.cli.common import options
 from orch.cli.filter_options import Filtered
 from orch.cli.output import notice
@@ -24,6 +25,7 @@ def report(
       orch report --tag nightly --since 1d -o report.html
     """
     from orch.analysis.report.page import render_report
+    from orch.analysis.report.rendering import describe_choice
     from orch.db.database import Database
     from orch.db.filters import Filters
     from orch.db.history import find_run, select_runs
@@ -34,6 +36,7 @@ def report(
         if not (matching := list(select_runs(database, filters, None))):
             raise UsageError("No runs match. 'orch runs' takes the same filters, and lists what there is.")
         found += reversed(matching)
-    write_file(output, render_report(database, list({run.id: run for run in found}.values())))
+    shown, whereabouts = {run.id: run for run in found}, whereabouts_of(database, [chosen.tag] if chosen.tag else [])
+    write_file(output, render_report(database, list(shown.values()), describe_choice(filters, runs or ()), whereabouts))
     if not options.quiet:
         notice(f"Wrote {output}.")

@@ -21,7 +21,7 @@ from orch.importers.nccl_tests.inference import SHAPES, without_odd_bandwidths
 from orch.importers.nccl_tests.json_report import read_json
 from orch.importers.nccl_tests.log import read_log
 from orch.importers.nccl_tests.method import describe_method
-from orch.importers.nccl_tests.printed import BESIDE_IDENTITY, ELEMENTS, PrintedTest
+from orch.importers.nccl_tests.printed import BESIDE_IDENTITY, BROKEN_ROWS, ELEMENTS, ODD_BANDWIDTHS, PrintedTest
 from orch.importers.nccl_tests.sources import PassedOver, Text, texts_in
 from orch.phrases import IMPORTED_NCCL_TESTS, counted, first_few, printable
 from orch.records import AgentInfo, Gpu, Result
@@ -157,7 +157,8 @@ def _results(test: PrintedTest) -> list[Result]:
 def _error(test: PrintedTest, results: Sequence[Result]) -> str | None:
     if wrong := [result for result in results if result.wrong]:
         return f"nccl-tests found wrong elements, first at {wrong[0].size_bytes} bytes."
-    if test.failure:
+    # That a test died says more than that its last row is broken.
+    if test.failure and (test.finished or test.failure not in (BROKEN_ROWS, ODD_BANDWIDTHS)):
         return f"nccl-tests failed: {test.failure}"
     if not test.finished:
         return f"The test stopped after {counted(len(test.rows), 'row')}, before its summary."

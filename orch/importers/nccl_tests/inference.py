@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from orch.importers.nccl_tests.printed import ELEMENTS, PrintedTest, Timing
+from orch.importers.nccl_tests.printed import ELEMENTS, ODD_BANDWIDTHS, PrintedTest, Timing
 from orch.plans.collectives import COLLECTIVES, Collective
 
 _INFERRED_RANKS = range(1, 1026)
@@ -66,7 +66,7 @@ def without_odd_bandwidths(test: PrintedTest) -> PrintedTest:
         return timing if timing and _bounds_of(timing)[0] <= usual <= _bounds_of(timing)[1] else None
 
     rows = [row._replace(out_of_place=kept(row.out_of_place), in_place=kept(row.in_place)) for row in test.rows]
-    return replace(test, rows=rows, failure=test.failure or "some of its bus bandwidths disagree with the others")
+    return replace(test, rows=rows, failure=test.failure or ODD_BANDWIDTHS)
 
 
 def _timings(test: PrintedTest) -> list[Timing]:

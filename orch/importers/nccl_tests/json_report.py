@@ -12,6 +12,7 @@ from msgspec import Meta, Struct, field
 from orch.errors import UsageError
 from orch.importers.nccl_tests.method import options_in_arguments
 from orch.importers.nccl_tests.printed import (
+    BROKEN_ROWS,
     ELEMENTS,
     Device,
     PrintedTest,
@@ -150,7 +151,7 @@ def _as_test(report: _Report) -> PrintedTest:
     config = report.config
     options = {"m": config.aggregated_iterations, "z": int(str(config.blocking_collectives).lower() == "true")}
     if any(bool(a) != bool(b) for each, row in zip(report.results, rows, strict=True) for a, b in _halves(each, row)):
-        failures.append("some of its rows are incomplete, or do not agree with themselves")
+        failures.append(BROKEN_ROWS)
     return PrintedTest(
         program=program,
         options=options | options_in_arguments(report.args),

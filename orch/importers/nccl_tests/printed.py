@@ -7,6 +7,8 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 _SLACK = 0.001
+BROKEN_ROWS = "some of its rows are incomplete, or do not agree with themselves"
+ODD_BANDWIDTHS = "some of its bus bandwidths disagree with the others"
 # By nccl-tests' name, each type's name here and its bytes.
 ELEMENTS = {
     "half": ("float16", 2),

@@ -1,53 +1,59 @@
-"""Run counts and bandwidth, as Ray metrics."""
+"""Exports the gauges of `orch metrics` through Ray."""
 
 import time
-from typing import get_args
+from concurrent.futures import Future
+from threading import Thread
 
 from ray.util.metrics import Gauge
 
+from orch.analysis.metrics import METRICS, RUNS, Gauges, gather_metrics, run_counts
 from orch.db.database import Database
 from orch.db.filters import Filters
-from orch.db.history import select_runs
-from orch.db.queue import count_by_state
-from orch.phrases import printable
-from orch.records import State
 
-_RECENT_RUNS = 50  # bounds the number of series
-_RECOUNT_SECONDS = 60  # for runs that did not pass through the queue
-_LABEL_LENGTH = 200
-_LABELS = ("plan", "digest", "collective", "ranks", "backend", "gpu")
-
-
-def _label(value: object) -> str:
-    """Ray takes only ASCII."""
-    return printable(str(value)).encode("ascii", "backslashreplace").decode()[:_LABEL_LENGTH]
+_RECOUNT_SECONDS = 20  # for runs that did not pass through the queue
+_REFRESH_SECONDS = 600  # for changes that move no count, such as a corrected date
+_REST_PER_SECOND_OF_WORK = 5  # a diagnosis of a long history must leave the processor to the dispatcher
 
 
 class Metrics:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._runs = Gauge("orch_runs", "Stored runs.", ("state",))
-        self._busbw = Gauge("orch_busbw_gbps", "The peak bus bandwidth of a plan's latest run.", _LABELS)
-        self._counts: dict[str, int] = {}
-        self._peaks: dict[tuple[str, ...], float] = {}
-        self._recount_due = 0.0
-
-    def _recount(self) -> None:
-        counts = count_by_state(self._database)
-        if counts["succeeded"] != self._counts.get("succeeded"):
-            self._peaks = {}
-            for run in select_runs(self._database, Filters(state="succeeded"), _RECENT_RUNS):
-                if run.traits.is_one_plan and run.peak_busbw_gbps is not None:
-                    labels = (run.plan, run.plan_digest[:8], run.collective, run.ranks, run.backend, run.gpu_models)
-                    self._peaks.setdefault(tuple(map(_label, labels)), run.peak_busbw_gbps)
-        self._counts = {state: counts[state] for state in get_args(State)}
+        self._exported = {metric: Gauge(metric.name, metric.help, metric.labels) for metric in METRICS}
+        self._counts: Gauges = {}
+        self._gathered: Gauges = {}
+        self._gathering: Future[Gauges] | None = None
+        self._recount_due = self._refresh_due = self._rested_at = 0.0
 
     def publish(self, queue_changed: bool) -> None:
         """Ray forgets a gauge that is not set again between two of its exports."""
         if queue_changed or time.monotonic() > self._recount_due:
-            self._recount()
+            self._counts = run_counts(self._database)
             self._recount_due = time.monotonic() + _RECOUNT_SECONDS
-        for state, count in self._counts.items():
-            self._runs.set(count, {"state": state})
-        for labels, peak in self._peaks.items():
-            self._busbw.set(peak, dict(zip(_LABELS, labels, strict=True)))
+        for metric, values in (self._gathered | self._counts).items():
+            for labels, value in values.items():
+                self._exported[metric].set(value, dict(zip(metric.labels, labels, strict=True)))
+        self._keep_gathering()
+
+    def _keep_gathering(self) -> None:
+        """Gathers on a thread, since that can take seconds. What goes wrong there is raised here."""
+        if self._gathering and self._gathering.done():
+            finished, self._gathering = self._gathering, None
+            self._gathered = finished.result()
+        is_stale = self._gathered.get(RUNS) != self._counts[RUNS] or time.monotonic() > self._refresh_due
+        if is_stale and not self._gathering and time.monotonic() > self._rested_at:
+            self._gathering = Future()
+            Thread(target=self._gather, args=(self._gathering,), daemon=True).start()
+
+    def _gather(self, result: Future[Gauges]) -> None:
+        started = time.monotonic()
+        try:
+            counts = run_counts(self._database)  # before the rest, so that a run which ends meanwhile is noticed
+            result.set_result(gather_metrics(self._database, Filters()) | counts)
+        except Exception as error:
+            result.set_exception(error)
+        finally:
+            now = time.monotonic()
+            self._rested_at, self._refresh_due = (
+                now + _REST_PER_SECOND_OF_WORK * (now - started),
+                now + _REFRESH_SECONDS,
+            )

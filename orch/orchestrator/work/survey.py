@@ -9,6 +9,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
+from orch.db.readings import SurveyTerms
 from orch.db.values import Subject
 from orch.errors import PlacementError, UsageError
 from orch.loading.choices import PlanChoices
@@ -28,18 +29,12 @@ _COLLECTIVE = "alltoall"  # every GPU of a node then uses its own network card
 _GPU_SIZES = tuple(map(parse_size, ("1M", "4M", "16M", "64M", "256M", "1G")))
 
 
-class Request(msgspec.Struct, frozen=True):
-    named: str | None
+class Request(SurveyTerms, frozen=True, kw_only=True):
     sources: dict[int, bytes]  # of a plan from a file, by rank count
     root: int | None
     inplace: bool | None
     widths: tuple[int, ...]
     quick: bool
-    tolerance: float | None
-
-
-def survey_tag(run_id: int) -> str:
-    return f"survey-{run_id}"
 
 
 def make_survey(
@@ -49,7 +44,10 @@ def make_survey(
     widths: Sequence[int],
     quick: bool,
     tolerance: float | None,
+    address: str | None,
 ) -> "SurveyRun":
+    if settings.expect and settings.nodes and settings.nodes < settings.expect.nodes:
+        raise UsageError(f"--nodes {settings.nodes} takes fewer nodes than --expect {settings.expect}. Leave one out.")
     plans = []
     if named and not is_built_in(named):
         plans = [plan_for(named, choices._replace(gpus=2 * width)) for width in widths] or [plan_for(named, choices)]
@@ -64,8 +62,16 @@ def make_survey(
         raise UsageError("--param is for a plan in a Python file. Name one, or leave it out.")
     elif named and named.lower().startswith("nccl:"):
         settings = for_nccl(settings)
-    sources = {plan.ranks: plan.source for plan in plans}
-    request = Request(named, sources, choices.root, choices.inplace, tuple(widths), quick, tolerance)
+    request = Request(
+        named=named,
+        tolerance=tolerance,
+        address=address,
+        sources={plan.ranks: plan.source for plan in plans},
+        root=choices.root,
+        inplace=choices.inplace,
+        widths=tuple(widths),
+        quick=quick,
+    )
     return SurveyRun(request, replace(settings, takes_whole_nodes=True))
 
 
@@ -94,6 +100,8 @@ class SurveyRun:
                 raise UsageError(refusal(report))
 
     def require_fit(self, placement: Placement) -> None:
+        if self.settings.expect and self.settings.expect.nodes > 1:
+            return  # what is lacking will be a finding
         room = [ranks for _, ranks in placement.by_node()]
         if len(room) < 2:
             raise PlacementError("A survey needs two nodes or more, and has one. Give the --address of a cluster.")
@@ -114,7 +122,7 @@ class SurveyRun:
         if (key := (nodes, ranks, has_own_gpus, backend)) in self._works:
             return self._works[key]
         settings = replace(self.settings, takes_whole_nodes=False, needs_own_gpus=False, nodes=nodes, on=(), exclude=())
-        settings = replace(settings, backend=backend, share=not has_own_gpus, exclusive=False)
+        settings = replace(settings, backend=backend, share=not has_own_gpus, exclusive=False, expect=None)
         if request.sources:
             source = request.sources.get(ranks) or request.sources[max(request.sources)]
             work: Work = PlanRun(parse_plan(source, request.named or ""), settings)

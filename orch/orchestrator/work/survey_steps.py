@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
+from orch.orchestrator.node_names import given_name
 from orch.orchestrator.pairings import rounds_of_pairs
 from orch.records import Node
 
@@ -16,12 +17,13 @@ class SurveyStep(NamedTuple):
 
 
 def labels_of(nodes: Sequence[Node]) -> dict[str, Node]:
-    """A node goes by its host, or if it shares that, by another name that `--on` takes."""
+    """A node goes by its name in Ray, or else its host. If it shares both, it takes another name that `--on` knows."""
     uses = Counter(name for node in nodes for name in node.names)
 
     def label(node: Node) -> str:
         own = [name for name in node.names if uses[name] == 1]
-        return node.host if node.host in own else min(own, key=lambda n: (node.id.startswith(n), len(n), n))
+        preferred = [name for name in (given_name(node), node.host) if name and name in own]
+        return preferred[0] if preferred else min(own, key=lambda n: (node.id.startswith(n), len(n), n))
 
     return {label(node): node for node in nodes}
 

@@ -3,25 +3,27 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from orch.analysis.diagnosis.verdict import Examination, diagnose_runs
+from orch.analysis.diagnosis.verdict import Examination, examine
 from orch.db.creation import NewRun
 from orch.db.database import patiently
 from orch.db.history import find_run
 from orch.db.parts import PartWriter, fingerprint_of, stored_parts
+from orch.db.readings import readings, survey_rolls, survey_tag
 from orch.errors import DatabaseError, FaultError, OrchError, SupersededError
 from orch.journal_entry import Entry
 from orch.orchestrator.journal import RunJournal
 from orch.orchestrator.placement import Placement, on_each
 from orch.orchestrator.work.interface import AttemptContext, Work
-from orch.orchestrator.work.survey import SurveyRun, survey_tag
+from orch.orchestrator.work.survey import SurveyRun
+from orch.orchestrator.work.survey_roll import await_expected, call_the_roll, entry_for
 from orch.orchestrator.work.survey_steps import SurveyStep, first_rounds, labels_of, retests
 from orch.phrases import counted
-from orch.records import AgentInfo
+from orch.records import Node
 
 _RETEST_PASSES = 2  # the first one moves what counts as normal, which can put others in doubt
 _MOST_RANKS = 128  # on a node, where they need no GPU each
@@ -49,47 +51,61 @@ class Surveyor:
         self._journal, self._writer = attempt.journal, attempt.journal.writer
         self._run = patiently(lambda: find_run(self._writer.database, self._writer.run_id))
         self._stopping = threading.Event()
-        seats = dict(attempt.placement.by_node())
-        self._nodes = labels_of(list(seats))
+        placement, settings = attempt.placement, survey.settings
+        if settings.expect and not self._run.agents:
+            placement = await_expected(attempt, settings.on_backend(self._backend), settings.expect)
+        placed, live = [node for node, _ in placement.by_node()], attempt.cluster.nodes()
         # A later attempt keeps the first one's nodes, so that one that has died since is missed.
-        self._roll = {agent.host: agent for agent in self._run.agents} or {
-            host: AgentInfo(
-                host=host, node=node.id, gpu=None, versions={}, nccl_settings={}, ranks=tuple(range(seats[node]))
-            )
-            for host, node in self._nodes.items()
-        }
-        self._nodes |= {host: node for node in seats for host, known in self._roll.items() if known.node == node.id}
-        gpus = {host: len(agent.ranks) for host, agent in self._roll.items()}
-        has_own_gpus = self._backend == "cuda" and not survey.settings.share
-        self._room = gpus if has_own_gpus else dict.fromkeys(gpus, _MOST_RANKS)
-        self._widths = survey.request.widths or sorted({1, *gpus.values()})
+        self._roll = {agent.host: agent for agent in self._run.agents} or call_the_roll(placement, settings, live)
+        self._nodes = labels_of(placed)
+        self._nodes |= {host: node for node in live for host, known in self._roll.items() if known.node == node.id}
+        # On the CPU back end a node has one agent, whatever GPUs it has.
+        seats = {host: len(e.ranks) if self._backend == "cuda" else 1 for host, e in self._roll.items() if e.node}
+        self._seats = {host: count for host, count in seats.items() if count}
+        has_own_gpus = self._backend == "cuda" and not settings.share
+        self._room = self._seats if has_own_gpus else dict.fromkeys(self._seats, _MOST_RANKS)
+        self._widths = survey.request.widths or sorted({1, *self._seats.values()})
 
     def run(self) -> None:
         self._writer.placed(list(self._roll.values()), "")
         rounds = first_rounds(self._room, self._widths, self._survey.request.quick)
         self._journal.warn(
-            f"Surveying {counted(len(self._roll), 'node')} in {counted(len(rounds), 'round')}. "
+            f"Surveying {counted(len(self._room), 'node')} in {counted(len(rounds), 'round')}. "
             f"Its runs have the tag {survey_tag(self._run.id)}."
         )
         ids, taken = self._take(rounds), set[SurveyStep]()
-        findings = self._diagnose(ids)
         for _ in range(_RETEST_PASSES):
-            if not (again := retests(_doubted(findings), self._room, self._widths, taken)):
+            room = self._room_of_the_living()
+            if not (again := retests(_doubted(self._diagnose(ids), room), room, self._widths, taken)):
                 break
             self._journal.warn(f"Testing the doubtful nodes and pairs again, in {counted(len(again), 'round')}.")
             ids += self._take(again)
             taken.update(*again)
-            findings = self._diagnose(ids)
-        diagnosis = findings.diagnosis
+        died = self._room.keys() - self._room_of_the_living().keys()
+        self._writer.placed([entry_for(h, None) if h in died else entry for h, entry in self._roll.items()], "")
+        diagnosis = self._diagnose(ids).diagnosis
         notes = [
             f"{diagnosis.verdict}: {diagnosis.headline}",
-            *(f"{each.fault} {each.kind} {' to '.join(each.hosts)}: {each.reason}" for each in diagnosis.suspects),
+            *(f"{each.title}: {each.reason}" for each in diagnosis.suspects),
             f"'orch diagnose --tag {survey_tag(self._run.id)}' has the details.",
         ]
         self._writer.describe(notes=notes)
 
+    def _room_of_the_living(self) -> dict[str, int]:
+        alive = {node.id for node in self._live_nodes()}
+        return {
+            host: room for host, room in self._room.items() if host in self._nodes and self._nodes[host].id in alive
+        }
+
     def _diagnose(self, ids: Sequence[int]) -> Examination:
-        return patiently(lambda: diagnose_runs(self._writer.database, ids, self._survey.request.tolerance))
+        """The survey has not ended yet, but all its steps so far have."""
+        database, own = self._writer.database, self._run.id
+
+        def examine_steps() -> Examination:
+            rolls = [roll._replace(state="succeeded") for roll in survey_rolls(database, [own])]
+            return examine(readings(database, ids), rolls)
+
+        return patiently(examine_steps)
 
     def _take(self, rounds: Sequence[Sequence[SurveyStep]]) -> list[int]:
         """Returns the runs of all these steps, whichever attempt made them."""
@@ -108,7 +124,7 @@ class Surveyor:
         return list(stored_parts(self._writer, names.values()).values())
 
     def _work_of(self, step: SurveyStep) -> Work:
-        gpus = min(len(self._roll[host].ranks) for host in step.hosts)
+        gpus = min(self._seats[host] for host in step.hosts)
         work = self._survey.work_for(len(step.hosts), step.width, gpus, self._backend)
         work.vet()  # here, so that its plan is checked once and not by every thread
         return work
@@ -130,7 +146,7 @@ class Surveyor:
             raise
         except OrchError as failure:
             error = str(failure)
-            self._require_cluster()
+            self._live_nodes()
         labels = {self._nodes[host].id: host for host in step.hosts if host in self._nodes}
         writer.agents = [replace(agent, host=labels.get(agent.node, agent.host)) for agent in writer.agents]
         writer.store(new, self._backend, fingerprint, error)
@@ -144,19 +160,22 @@ class Surveyor:
             raise OrchError(f"{host} has left the cluster. Look at its Ray logs, and start it again.")
         return on_each([self._nodes[host] for host in step.hosts], ranks_each, self._backend)
 
-    def _require_cluster(self) -> None:
+    def _live_nodes(self) -> list[Node]:
         """When Ray as a whole is going down, a failure is no evidence against a node."""
         try:
-            self._attempt.cluster.nodes()
+            return self._attempt.cluster.nodes()
         except Exception as error:
             raise FaultError(f"The survey lost its Ray cluster: {error!r}.") from error
 
 
-def _doubted(findings: Examination) -> dict[tuple[str, ...], set[int]]:
-    by_id = {each.run_id: each for each in findings.evidence}
+def _doubted(findings: Examination, living: Container[str]) -> dict[tuple[str, ...], set[int]]:
+    """Returns the nodes and pairs that did badly, with the widths at which they did."""
     doubted: dict[tuple[str, ...], set[int]] = defaultdict(set)
-    for suspect in findings.diagnosis.suspects:
-        doubted[tuple(suspect.hosts)] |= {by_id[run_id].test.width for run_id in suspect.runs}
-    for each in map(by_id.__getitem__, findings.diagnosis.unexplained):
+    for culprit, shown in findings.blamed.by_culprit.items():
+        doubted[culprit] |= {each.test.width for each in shown}
+    for each in findings.blamed.unexplained:
         doubted[each.hosts].add(each.test.width)
-    return doubted
+    # A node whose partners were all bad has yet to show anything.
+    if doubted:
+        doubted |= {(host,): set() for host in findings.diagnosis.untested if (host,) not in doubted}
+    return {hosts: widths for hosts, widths in doubted.items() if all(host in living for host in hosts)}

@@ -1,0 +1,206 @@
+"""Finds what is missing: nodes that are dead or absent, GPUs that a node lacks, and nodes that nothing vouches for."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from orch.analysis.diagnosis.evidence import Evidence, by_host, grouped, models_by_host, one_name_each
+from orch.db.readings import SurveyRoll
+from orch.settings import Expected
+
+
+class Sighting(NamedTuple):
+    """A run that a node took part in, or a survey that had it on its roll."""
+
+    round: int
+    date: datetime
+    run_id: int
+
+
+class Shortfall(NamedTuple):
+    host: str
+    gpus: int
+    usual: int
+    is_certain: bool  # False if it may only never have been asked for more
+    seen: Sighting
+
+
+class Attendance(NamedTuple):
+    expected: Expected | None
+    present: list[str]
+    dead: dict[str, Sighting]  # with the first survey that found each dead
+    left_out: dict[str, Sighting]  # of the newest round over the cluster, with where each was last seen
+    left_out_since: dict[str, datetime]  # the first round that each of those missed
+    lacking: int  # how many more nodes are expected than are present or dead
+    short: list[Shortfall]
+    unvouched: list[str]  # are present, but have no run at a normal speed that their like have
+    started: datetime | None  # when the newest round over the cluster did
+
+
+def take_attendance(evidence: Sequence[Evidence], rolls: Sequence[SurveyRoll], expected: Expected | None) -> Attendance:
+    """Without `expected`, the newest survey's own --expect holds."""
+    rounds = grouped(evidence, lambda each: each.round)
+    surveys = _surveys_by_round(evidence, rolls)
+    starts = list(_rounds_over_the_cluster(rounds, surveys))
+    start = max(starts, default=0)
+    current = [each for each in evidence if each.round >= start]
+    seen, dead = _sightings(evidence, surveys)
+    present = {host for host, last in seen.items() if last.round >= start and host not in dead}
+    left_out = {host: last for host, last in seen.items() if last.round < start and host not in dead}
+    counted, speaks_for_all = present, True
+    asked = [(number, roll) for number, roll in surveys.items() if roll.settings.expect and number >= start]
+    if asked and not expected:
+        number, roll = asked[-1]
+        expected, speaks_for_all = roll.settings.expect, not roll.settings.on
+        if not speaks_for_all:
+            counted = {host for host in present if seen[host].round >= number}
+    lacking = expected.nodes - len(counted) if expected else 0
+    if expected and lacking <= 0 and speaks_for_all:  # the cluster is whole without them
+        dead, left_out = {}, {}
+    return Attendance(
+        expected,
+        sorted(present),
+        dead,
+        left_out,
+        {host: rounds[min(n for n in starts if n > last.round)][0].date for host, last in left_out.items()},
+        max(0, lacking - len(dead)),
+        [each for each in _shortfalls(current, surveys, start, expected, counted) if each.host in present],
+        sorted(_unvouched(current, present)),
+        current[0].date if current else None,
+    )
+
+
+def _surveys_by_round(evidence: Sequence[Evidence], rolls: Sequence[SurveyRoll]) -> dict[int, SurveyRoll]:
+    """Returns the surveys that have steps among the evidence, oldest first, with the evidence's names for hosts."""
+    by_id, hosts = {roll.run_id: roll for roll in rolls}, {host for each in evidence for host in each.hosts}
+    on_rolls = {host for roll in rolls for host in (*roll.gpus, *roll.dead)}
+    full_names = one_name_each(hosts | on_rolls)
+    in_evidence = {full_names[host]: host for host in hosts}
+    names = {host: in_evidence.get(full_names[host], host) for host in on_rolls}
+    found = {each.round: by_id[each.reading.survey] for each in evidence if each.reading.survey in by_id}
+    return {
+        number: roll._replace(
+            gpus={names[host]: count for host, count in roll.gpus.items()}, dead=[names[host] for host in roll.dead]
+        )
+        for number, roll in found.items()
+    }
+
+
+def _rounds_over_the_cluster(rounds: dict[int, list[Evidence]], surveys: dict[int, SurveyRoll]) -> Iterator[int]:
+    """Yields the rounds that tested the cluster anew. A node that the newest of them left out has no current evidence.
+
+    That is a finished survey of all the nodes, or a round that tested most of the known ones again. Wide jobs count
+    only where nothing tests nodes alone or in pairs, since they take whatever nodes are free.
+    """
+    has_small_tests = any(len(each.hosts) <= 2 for runs in rounds.values() for each in runs)
+    tested: set[tuple[str, ...]] = set()
+    for number, runs in rounds.items():
+        sets = {each.hosts for each in runs if len(each.hosts) <= 2 or not has_small_tests}
+        if roll := surveys.get(number):
+            chose_nodes = roll.settings.on or (roll.settings.nodes and not roll.settings.expect)
+            starts_anew = roll.state == "succeeded" and not chose_nodes
+        else:
+            starts_anew = _tests_most_again(sets, tested)
+        if starts_anew:
+            tested.clear()
+            yield number
+        tested |= sets
+
+
+def _tests_most_again(sets: set[tuple[str, ...]], earlier: set[tuple[str, ...]]) -> bool:
+    known = {host for hosts in earlier for host in hosts}
+    again = {host for hosts in sets for host in hosts} & known
+    partners = Counter(host for hosts in earlier if len(hosts) == 2 for host in hosts)
+    # A test of all pairs that is spread over days is done with its first node long before its last.
+    goes_on = sets.isdisjoint(earlier) and max(partners.values(), default=0) == len(known) - 1 > 2
+    return 2 * len(again) > len(known) and not goes_on
+
+
+def _sightings(
+    evidence: Sequence[Evidence], surveys: dict[int, SurveyRoll]
+) -> tuple[dict[str, Sighting], dict[str, Sighting]]:
+    """Returns where each node was last seen, and those that are dead. A survey writes its roll after its steps."""
+    seen: dict[str, Sighting] = {}
+    dead: dict[str, Sighting] = {}
+    for number, runs in grouped(evidence, lambda each: each.round).items():
+        roll = surveys.get(number)
+        alive = {host: Sighting(number, each.date, each.run_id) for each in runs for host in each.hosts}
+        if roll:
+            called = Sighting(number, runs[0].date, roll.run_id)
+            alive = dict.fromkeys(roll.gpus, called) | {h: last for h, last in alive.items() if h not in roll.dead}
+            dead = dict.fromkeys(roll.dead, called) | dead
+        seen |= alive
+        dead = {host: first for host, first in dead.items() if host not in alive}
+    return seen, dead
+
+
+class _GpuCount(NamedTuple):
+    gpus: int
+    is_exact: bool
+    seen: Sighting
+
+
+def _gpu_counts(current: Sequence[Evidence], surveys: dict[int, SurveyRoll], start: int) -> dict[str, _GpuCount]:
+    """A survey's roll has each node's count. Other runs show only how many GPUs a node has at least."""
+    counts = {
+        host: _GpuCount(gpus, True, Sighting(number, roll.date, roll.run_id))
+        for number, roll in surveys.items()
+        if number >= start
+        for host, gpus in roll.gpus.items()
+    }
+    for host, own in by_host(each for each in current if each.reading.lists_all_gpus).items():
+        later = [each for each in own if host not in counts or each.round > counts[host].seen.round]
+        most = max((each.reading.gpus[host] for each in later), default=0)
+        if most > (counts[host].gpus if host in counts else 0):
+            widest = [each for each in later if each.reading.gpus[host] == most]
+            # A launcher that took more of each of several partners took all that this node has.
+            outdone = {each.hosts for each in widest if max(each.reading.gpus.values()) > most}
+            counts[host] = _GpuCount(
+                most, len(outdone) > 1, Sighting(widest[0].round, widest[0].date, widest[0].run_id)
+            )
+    return counts
+
+
+def _shortfalls(
+    current: Sequence[Evidence],
+    surveys: dict[int, SurveyRoll],
+    start: int,
+    expected: Expected | None,
+    counted: set[str],
+) -> Iterator[Shortfall]:
+    counts = _gpu_counts(current, surveys, start)
+    if expected and expected.gpus:
+        most_have_them = 2 * sum(each.gpus >= expected.gpus for each in counts.values()) > len(counts)
+        for host, (gpus, is_exact, seen) in counts.items():
+            if gpus < expected.gpus and host in counted:
+                is_certain = is_exact or most_have_them or gpus == expected.gpus - 1 > 1
+                yield Shortfall(host, gpus, expected.gpus, is_certain, seen)
+        return
+    models = models_by_host(each.reading for each in current)
+    if len(set(models.values())) == 1:  # then it is also that of a node which ran nothing
+        models = {}
+    for hosts in grouped((host for host in counts if counts[host].gpus), models.get).values():
+        tally = Counter(counts[host].gpus for host in hosts)
+        usual = max(tally, key=lambda gpus: (tally[gpus], gpus))
+        for host in hosts:
+            gpus, is_exact, seen = counts[host]
+            # Several nodes with a half or a quarter of the usual number are machines of another type.
+            if gpus < usual and (usual % gpus or tally[gpus] == 1 < tally[usual]):
+                yield Shortfall(host, gpus, usual, is_exact or gpus == usual - 1 > 1, seen)
+
+
+def _unvouched(current: Sequence[Evidence], present: set[str]) -> Iterator[str]:
+    """Each node needs a run at a normal speed, and one as wide as most nodes have, if it has the GPUs for that."""
+    on_host = by_host(current)
+    reaches = {
+        host: {(len(each.hosts) > 1, each.test.width) for each in on_host.get(host, ()) if each.outcome == "normal"}
+        for host in present
+    }
+    tally = Counter(reach for own in reaches.values() for reach in own)
+    common = [reach for reach, count in tally.items() if 2 * count > len(present)]
+    for host, own in reaches.items():
+        room = max((each.reading.gpus[host] or each.test.width for each in on_host.get(host, ())), default=0)
+        needed = [(has_partner, min(width, room)) for has_partner, width in common]
+        if not own or not all(any(a >= need[0] and width >= need[1] for a, width in own) for need in needed):
+            yield host

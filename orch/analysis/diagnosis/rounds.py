@@ -1,0 +1,48 @@
+"""Sorts runs into rounds, such as nights. Only a later round is newer: within one, the order says nothing."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+_PAUSE = timedelta(hours=3)
+_LONGEST_ROUND = timedelta(hours=20)  # so that a steady stream of jobs has a round for each day
+
+
+class Entrant(NamedTuple):
+    run_id: int
+    date: datetime
+    survey: int | None
+    folder: str
+    test: Hashable
+    hosts: tuple[str, ...]
+
+
+def rounds_of(entrants: Sequence[Entrant]) -> list[list[Entrant]]:
+    """Returns the rounds, oldest first, and the runs of each in their order.
+
+    A survey is a round. Other runs start a new one after a pause, or when they repeat a test on the same hosts.
+    The logs of one folder that share a date stay together, since only their files' names put them in order.
+    """
+    batches: dict[Hashable, list[Entrant]] = defaultdict(list)
+    for each in sorted(entrants, key=lambda each: (each.date, each.run_id)):
+        batches[each.survey or (each.date, each.folder)].append(each)
+    rounds: list[list[Entrant]] = []
+    tested: set[Hashable] = set()
+    for batch in batches.values():
+        if not rounds or _starts_a_round(batch, rounds[-1], tested):
+            rounds.append([])
+            tested.clear()
+        rounds[-1] += batch
+        tested.update((each.test, each.hosts) for each in batch)
+    return rounds
+
+
+def _starts_a_round(batch: Sequence[Entrant], current: Sequence[Entrant], tested: set[Hashable]) -> bool:
+    first, last = batch[0], current[-1]
+    if first.survey or last.survey or first.date - last.date > _PAUSE or first.date - current[0].date > _LONGEST_ROUND:
+        return True
+    if len(batch) == 1 and len(first.hosts) > 2:  # a wide job that meets the same hosts again does so by chance
+        return False
+    # A script that runs each test a few times before it goes on to the next hosts is still in its round.
+    return any((each.test, each.hosts) in tested and each.hosts != last.hosts for each in batch)

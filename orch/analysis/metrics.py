@@ -1,0 +1,127 @@
+"""The gauges that `orch metrics` prints and the service exports: the verdict, the suspects, and bandwidth by host."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import NamedTuple, get_args
+
+from orch.analysis.diagnosis.evidence import Evidence, by_host, grouped
+from orch.analysis.diagnosis.verdict import Examination, Health, diagnose_runs
+from orch.db.database import Database
+from orch.db.filters import Filters
+from orch.db.history import select_ids
+from orch.db.queue import count_by_state
+from orch.db.readings import recent_ids
+from orch.phrases import printable
+from orch.records import State
+from orch.settings import Expected
+
+RAY_PREFIX = "ray_"  # which Ray puts before each name. The command does too, so that one set of rules serves both
+_PERIOD, _MOST_RUNS = timedelta(weeks=2), 100_000
+_MOST_PLANS, _MOST_TESTS_OF_A_HOST = 200, 20  # these bound the number of series
+_LABEL_LENGTH = 200
+_PLAN = ("plan", "digest", "collective", "ranks", "backend", "gpu")
+
+
+class Metric(NamedTuple):
+    name: str
+    help: str
+    labels: tuple[str, ...] = ()
+
+
+RUNS = Metric("orch_runs", "Stored runs.", ("state",))
+VERDICT = Metric("orch_verdict", "1 for the verdict on the cluster, and 0 for the others.", ("verdict",))
+VERDICT_TIME = Metric("orch_verdict_timestamp_seconds", "When the newest run behind the verdict was measured.")
+SUSPECT = Metric(
+    "orch_suspect", "1 for each suspect. A link has a series for each end.", ("host", "peer", "kind", "fault")
+)
+SUSPECT_SINCE = Metric("orch_suspect_since_timestamp_seconds", "When a suspect's fault first showed.", SUSPECT.labels)
+BUSBW = Metric("orch_busbw_gbps", "The peak bus bandwidth of a plan's latest run.", _PLAN)
+HOST_BUSBW = Metric(
+    "orch_host_busbw_gbps",
+    "The median peak bus bandwidth of a host's latest runs of a test.",
+    ("host", "nodes", *_PLAN),
+)
+HOST_SPEED = Metric("orch_host_speed_ratio", "A host's median speed in its worst test, where 1 is normal.", ("host",))
+HOST_TIME = Metric("orch_host_last_run_timestamp_seconds", "When a host's newest run was measured.", ("host",))
+METRICS = (RUNS, VERDICT, VERDICT_TIME, SUSPECT, SUSPECT_SINCE, BUSBW, HOST_BUSBW, HOST_SPEED, HOST_TIME)
+
+Gauges = dict[Metric, dict[tuple[str, ...], float]]  # each metric's values, by its labels' values
+_Point = tuple[Metric, Sequence[object], float]
+
+
+def gather_metrics(
+    database: Database, filters: Filters, tolerance: float | None = None, expected: Expected | None = None
+) -> Gauges:
+    ids = recent_ids(database, _PERIOD, _MOST_RUNS) if filters == Filters() else select_ids(database, filters, None)
+    findings = diagnose_runs(database, ids, tolerance, expected)
+    gauges: Gauges = {metric: {} for metric in METRICS}
+    for metric, labels, value in (*_of_the_verdict(findings), *_of_bandwidth(findings.evidence)):
+        gauges[metric][tuple(map(_label, labels))] = value
+    return gauges | run_counts(database)
+
+
+def run_counts(database: Database) -> Gauges:
+    counts = count_by_state(database)
+    return {RUNS: {(state,): counts[state] for state in get_args(State)}}
+
+
+def _label(value: object) -> str:
+    """Ray takes only ASCII."""
+    return printable(str(value)).encode("ascii", "backslashreplace").decode()[:_LABEL_LENGTH]
+
+
+def _of_the_verdict(findings: Examination) -> Iterator[_Point]:
+    diagnosis = findings.diagnosis
+    if not diagnosis.last_run_at:  # with no runs there is no verdict
+        return
+    yield VERDICT_TIME, (), diagnosis.last_run_at.timestamp()
+    for verdict in get_args(Health):
+        yield VERDICT, [verdict], int(verdict == diagnosis.verdict)
+    for suspect in diagnosis.suspects:
+        first, second = [*suspect.hosts, "", ""][:2]
+        for ends in [(first, second), (second, first)] if second else [(first, second)]:
+            labels = (*ends, suspect.kind, suspect.fault)
+            yield SUSPECT, labels, 1
+            if suspect.since:
+                yield SUSPECT_SINCE, labels, suspect.since.timestamp()
+
+
+def _plan_labels(run: Evidence) -> tuple[object, ...]:
+    test = run.test
+    return test.plan, test.digest[:8], test.collective, test.ranks, test.backend, test.gpu_models
+
+
+def _of_bandwidth(evidence: Sequence[Evidence]) -> Iterator[_Point]:
+    timed = [each for each in evidence if each.reading.peak_gbps and each.outcome != "failed"]
+    for labels, runs in _latest(grouped(timed, _plan_labels), _MOST_PLANS):
+        yield BUSBW, labels, runs[-1].reading.peak_gbps or 0
+    for host, own in by_host(evidence).items():
+        yield HOST_TIME, [host], max(each.date for each in own).timestamp()
+    for host, own in by_host(timed).items():
+        speeds = []
+        for labels, runs in _latest(grouped(own, lambda e: (e.test.nodes, *_plan_labels(e))), _MOST_TESTS_OF_A_HOST):
+            newest = {each.hosts: each for each in runs if each.round == runs[-1].round}.values()
+            yield HOST_BUSBW, (host, *labels), statistics.median(each.reading.peak_gbps or 0 for each in newest)
+            if judged := [each.speed for each in newest if each.speed]:
+                speeds.append(statistics.median(judged))
+        if speeds:
+            yield HOST_SPEED, [host], min(speeds)
+
+
+def _latest(
+    groups: dict[tuple[object, ...], list[Evidence]], most: int
+) -> list[tuple[tuple[object, ...], list[Evidence]]]:
+    return sorted(groups.items(), key=lambda group: (group[1][-1].date, group[1][-1].run_id))[-most:]
+
+
+def as_prometheus_text(gauges: Gauges) -> str:
+    from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+    registry = CollectorRegistry()
+    for metric, values in gauges.items():
+        if values:
+            gauge = Gauge(RAY_PREFIX + metric.name, metric.help, metric.labels, registry=registry)
+            for labels, value in values.items():
+                (gauge.labels(*labels) if labels else gauge).set(value)
+    return generate_latest(registry).decode()
