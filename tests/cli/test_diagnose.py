@@ -11,8 +11,10 @@ from orch.records import Telemetry
 from tests.support import stored
 from tests.support.commands import cli, cli_json
 from tests.support.logs import SIZES, needs_samples, pair_log
-from tests.support.planted_faults import FAULTS, healthy_readings, import_clusters, share_named_exactly
 from tests.support.programs import browser_page
+from tests.support.real_clusters import healthy_readings, import_clusters
+from tests.support.samples import LARGE
+from tests.support.seeded_clusters import FAULTS, Noise, diagnose_through_logs, make_cluster, plain_names, score
 
 HOSTS = "abcdef"
 SCATTERED = ("ab", "cd", "ef", "ac")
@@ -34,11 +36,11 @@ def test_two_real_clusters(clusters):
 
 
 @needs_samples
-def test_a_report_on_a_whole_cluster_leads_with_what_failed(clusters, tmp_path):
+def test_a_report_on_a_whole_cluster_leads_with_the_finding(clusters, tmp_path):
     cli("report", "--tag", "troubled", "--db", clusters, "-o", path := tmp_path / "report.html")
     with browser_page() as page:
         page.goto(path.as_uri())
-        for text in ("34 failed", "alder-03"):
+        for text in ("--tag troubled", "fabric split in 2 groups", "GB/s", "alder-03"):
             assert page.get_by_text(text).first.bounding_box()["y"] < 400
         assert page.locator("table.map").count() == 3 and page.locator("td.x").count() > 40
         assert "None of these plans has run at two times" in page.inner_text("body")
@@ -46,9 +48,15 @@ def test_a_report_on_a_whole_cluster_leads_with_what_failed(clusters, tmp_path):
 
 
 @needs_samples
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_planted_in_real_noise_is_named_exactly(clusters, fault):
-    assert share_named_exactly(healthy_readings(clusters), fault, 25) == 1
+def test_seeded_clusters_get_right_verdicts_under_any_names(clusters, tmp_path):
+    noise = Noise(healthy_readings(clusters))
+    small = [seed for seed in range(200) if len(make_cluster(noise, seed).jobs) < (10**6 if LARGE else 250)]
+    counts = score(noise, small)
+    named, isolable = (sum(counts[what, fault] for fault in FAULTS) for what in ("named exactly", "can be isolated"))
+    assert counts["planted", "healthy"] == counts["changed by renaming"] == 0 and named >= 0.95 * isolable > 20
+    assert counts["faultless", "faulty"] <= 1 and counts["faultless", "healthy"] > 20
+    cluster = next(c for seed in small if (c := make_cluster(noise, seed)).can_be_isolated and c.dating == "by night")
+    assert diagnose_through_logs(cluster, plain_names(cluster), tmp_path).suspects == cluster.culprits
 
 
 def diagnosed(tmp_path, fault, hosts=HOSTS, widths=(1, 2), status=0):
@@ -80,7 +88,8 @@ def test_each_kind_of_fault_is_told_apart(tmp_path, fault, expected):
     assert [(each["fault"], each["kind"], "".join(each["hosts"])) for each in suspects] == expected
     for suspect in suspects:
         assert all(set(suspect["hosts"]) <= set(orch.runs(id=run_id)[0].hosts) for run_id in suspect["runs"])
-        assert "names no live node" in cli(*shlex.split(suspect["retest"])[1:], status=2).stderr
+        words = shlex.split(suspect["retest"])
+        assert words[-2:] == ["--address", "auto"] and "names no live node" in cli(*words[1:-2], status=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -88,14 +97,14 @@ def test_each_kind_of_fault_is_told_apart(tmp_path, fault, expected):
     [
         (lambda pair, w: pair in SCATTERED and w == 1 and {"speed": 0.3}, HOSTS, "No one node or link explains 4"),
         (lambda pair, w: pair == "ab" and w == 1 and {"speed": 0}, HOSTS, "(1 failed, 0 slow)"),
-        (lambda pair, w: {"speed": 0}, HOSTS, "(30 failed, 0 slow)"),
+        (lambda pair, w: {"speed": 0}, HOSTS, "fails everywhere"),
         (lambda pair, w: (pair[0] < "d" <= pair[1]) and {"speed": 0.5}, HOSTS, "a b c | d e f"),
         (lambda pair, w: {"speed": 0.1}, "ab", "was not judged"),
     ],
     ids=["scattered", "one failure", "all fail", "two sides", "two nodes"],
 )
 def test_thin_or_scattered_evidence_is_unclear(tmp_path, fault, hosts, said):
-    found = diagnosed(tmp_path, fault, hosts)
+    found = diagnosed(tmp_path, fault, hosts, status=3)
     assert (found["verdict"], found["suspects"]) == ("unclear", []) and said in found["notes"][0]
 
 
@@ -104,7 +113,7 @@ def test_the_matrix_marks_failed_and_missing_pairs_and_hosts_stay_text(tmp_path)
     pairs = list(combinations(hosts, 2))
     (tmp_path / "pairs.log").write_text("".join(pair_log(pair, speed=pair != pairs[0]) for pair in pairs[:-1]))
     cli("import", "nccl-tests", tmp_path / "pairs.log")
-    rows = cli("diagnose", "-o", tmp_path / "map.html").stdout.split("\n")[2:6]
+    rows = cli("diagnose", "-o", tmp_path / "map.html", status=3).stdout.partition("With ")[2].split("\n")[2:6]
     assert [row.split()[1:] for row in rows[::2]] == [[hosts[0], "-", "X", "100", "100"], ["c", "100", "100", "-", "-"]]
     assert "&lt;b&gt;$a$" in (page := (tmp_path / "map.html").read_text()) and page.count("<td class=x>") == 2
 
@@ -113,8 +122,8 @@ def test_the_matrix_marks_failed_and_missing_pairs_and_hosts_stay_text(tmp_path)
 def test_only_like_runs_are_compared_and_a_suspect_comes_with_its_throttling():
     for host in "abc":
         stored.store({1024: 10}, stored.agents_on(host))
-    stored.store({1024: 30}, stored.agents_on("older", model="A100"))
-    stored.store({1024: 30}, stored.agents_on("split"), split=2)
+        stored.store({1024: 30}, stored.agents_on(f"older-{host}", model="A100"))
+    stored.store({1024: 30}, stored.agents_on("a"), split=2)
     writer = stored.start()
     writer.placed(stored.agents_on("hot"), "a setting")
     writer.add_results([stored.row(0, 1024, 20)])

@@ -6,6 +6,7 @@ import orch
 from tests.support import stored
 from tests.support.commands import cli
 from tests.support.logs import pair_log
+from tests.support.nights import Nights
 from tests.support.notation import reread
 from tests.support.programs import browser_page
 from tests.support.samples import FAMILIES, FIXTURES
@@ -64,3 +65,21 @@ def test_a_report_diagnoses_from_three_sets_of_hosts(tmp_path):
         cli("report", "--backend", "nccl-tests", "-o", tmp_path / "report.html")
         has_heat_map.append("<h2>Pairs</h2>" in (tmp_path / "report.html").read_text())
     assert has_heat_map == [False, False, True]
+
+
+def test_a_report_leads_with_what_changed_and_draws_those_trends(tmp_path):
+    nights, hosts = Nights(tmp_path), [f"gpu{number}" for number in range(1, 9)]
+    for speeds in ({}, {}, {"gpu8": 0.5}, {"gpu8": 0.5}):
+        nights.add(speeds, hosts)
+    cli("report", "--tag", "nightly", "-o", tmp_path / "report.html")
+    with browser_page() as page:
+        page.goto((tmp_path / "report.html").as_uri())
+        top, _, rest = page.inner_text("body").partition("112 runs:")
+    for part in ("--tag nightly, measured from 2026-01-0", "slow node gpu8", "29.3 GB/s", "7 of 28 tests", "7 on gpu8"):
+        assert part in top
+    assert top.count("+100%") == 6 and re.search(r"gpu8\s+2026-01-0[23]", top)
+    assert ["gpu8" in hosts for hosts in re.findall("runs of this plan on (.*),", rest)] == [True] * 7 + [False]
+    nights.add({}, hosts)
+    cli("report", "--tag", "nightly", "-o", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "Healthy:" in page and "Faster:" in page and "Slower:" not in page

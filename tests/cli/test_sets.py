@@ -23,7 +23,8 @@ def test_two_tags_pair_their_like_runs_and_gate_on_those():
     night("tuesday", hosts="dcb")
     night("wednesday", slow="b")
     night("thursday", failed="c")
-    (found,) = cli_json("compare", "--tags", "monday", "tuesday")
+    (found,) = cli_json("compare", "--tags", "monday", "tuesday", status=1)
+    assert found["missing"] == [{"host": "a", "base_gpus": 2, "gpus": None}]
     assert [(pair["base"], pair["run"]) for pair in found["pairs"]] == [(3, 5), (2, 6)]
     assert (found["only_in_base"], found["only_in_tag"]) == ([1], [4])
     (found,) = cli_json("compare", "--tags", "monday", "wednesday", status=1)

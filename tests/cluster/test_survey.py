@@ -1,5 +1,7 @@
 """Surveys of real Ray nodes, on the CPU back end, with one node really slowed or killed."""
 
+import shlex
+import subprocess
 import threading
 import time
 from collections import Counter
@@ -10,11 +12,11 @@ import psutil
 import pytest
 
 import orch
-from tests.support.commands import cli, cli_json, cli_process
+from tests.support.commands import cli, cli_json, cli_process, command
 from tests.support.samples import LARGE
-from tests.support.servers import eventually, ray_nodes, service
+from tests.support.servers import eventually, gpu_node, ray_nodes, service
 
-QUICK = ("--size", "1M", "--iters", 5, "--warmup", 1)
+QUICK = ("--backend", "cpu", "--size", "1M", "--iters", 5, "--warmup", 1)
 
 
 @pytest.fixture(autouse=True)
@@ -67,9 +69,9 @@ def test_a_node_that_dies_is_named_and_each_pair_runs_once_across_a_restart():
         assert orch.runs(id=1)[0].state == "queued" and len(pairs()) < 10
         with service("--address", nodes.address):
             survey = orch.wait(1, timeout=300)
-    assert survey.state == "succeeded" and "failing node node3" in survey.notes[1]
+    assert survey.state == "succeeded" and "missing node node3" in survey.notes[1]
     assert Counter(tuple(run.hosts) for run in pairs()) == Counter(combinations([f"node{n}" for n in range(5)], 2))
-    (diagnosis,) = cli_json("diagnose", "--tag", "night", "--tolerance", "90%", status=1)
+    (diagnosis,) = cli_json("diagnose", "--tag", "night", status=1)
     assert [(each["kind"], each["hosts"]) for each in diagnosis["suspects"]] == [("node", ["node3"])]
 
 
@@ -79,4 +81,21 @@ def test_a_slowed_node_is_named():
         added = [nodes.add({}) for _ in range(5)]
         with slowed(added[2]):
             shown = cli_process("survey", "--address", nodes.address, *QUICK, status=1).stdout
-    assert shown.partition("faulty: ")[2].split("\n")[2] == "slow node node2", shown
+    assert shown.partition("faulty: ")[2].split("\n")[3].startswith("slow node node2, since"), shown
+
+
+@pytest.mark.skipif(not LARGE, reason="takes two minutes: set ORCH_TEST_LARGE=1")
+def test_a_dead_node_and_a_lost_gpu_are_named_and_the_pasted_command_clears_a_node_that_is_back():
+    with ray_nodes() as nodes:
+        added = [nodes.add(gpu_node(claims)) for claims in (4, 4, 4, 3)]
+        nodes.kill(added[1])
+        asked = ("survey", "--address", nodes.address, "--quick", "--tolerance", "95%", "--tag", "night", *QUICK)
+        assert cli_process(*asked, "--hosts", status=1).stdout == "node1\nnode3\n"
+        dead, short = cli_json("diagnose", "--tag", "night", status=1)[0]["suspects"]
+        assert "is dead" in dead["reason"] and "3 GPUs, where 4" in short["reason"] and nodes.address in dead["retest"]
+        # The survey starts first, and waits for the node.
+        with subprocess.Popen(command(*shlex.split(dead["retest"])[1:]), stderr=subprocess.PIPE, text=True) as again:
+            assert any("Waiting up to" in line for line in again.stderr)
+            nodes.add(gpu_node(4) | {"node_name": "node1"})
+            assert (again.communicate(), again.returncode)[1] == 0
+    assert cli("diagnose", "--tag", "night", "--hosts", status=1).stdout == "node3\n"

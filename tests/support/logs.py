@@ -10,12 +10,16 @@ needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="set ORCH_NCCL_T
 SIZES = [1 << power for power in range(20, 26)]
 
 
-def pair_log(hosts, width=1, speed=1.0, from_size=0, program="alltoall", sizes=SIZES):
-    """`speed` applies from `from_size` up. With a speed of 0, the test dies before its first row."""
-    ranks = [host for host in hosts for _ in range(width)]
+def pair_log(hosts, width=1, speed=1.0, from_size=0, program="alltoall", sizes=SIZES, pid=7, gpus=None):
+    """`speed` applies from `from_size` up. With a speed of 0, the test dies before its first row.
+
+    `gpus` has the hosts that run with another number of GPUs than `width`. Logs that differ in `pid` are other runs.
+    """
+    ranks = [host for host in hosts for _ in range((gpus or {}).get(host, width))]
     lines = [f"# Collective test starting: {program}_perf", "# Using devices"]
     lines += (
-        f"#  Rank {r} Group 0 Pid 7 on {host} device {r % width} [0x{r:02x}] Some GPU" for r, host in enumerate(ranks)
+        f"#  Rank {r} Group 0 Pid {pid} on {host} device {r % width} [0x{r:02x}] Some GPU"
+        for r, host in enumerate(ranks)
     )
     lines += "# out-of-place", "# size count type redop root time algbw busbw #wrong"
     for size in sizes if speed else ():

@@ -1,10 +1,12 @@
 import pytest
+from msgspec.structs import replace
 
 import orch
 from orch.orchestrator.placement import demand_for, place
+from orch.orchestrator.work.survey_steps import labels_of
 from orch.records import Node
 from orch.runtime.installation import version_conflicts
-from orch.settings import Settings
+from orch.settings import Settings, make_settings
 
 
 def node(name, gpus, free=None):
@@ -73,3 +75,57 @@ def test_unlike_versions_are_named_and_a_missing_library_is_no_conflict():
 )
 def test_an_autoscaler_is_asked_for_what_the_run_needs(options, wanted):
     assert str(demand_for(5, Settings(**options), [])) == wanted
+
+
+RACK = [node(name, 2) for name in ("gpu01", "gpu02.cluster.example", "gpu03", "gpu10")]
+
+
+def hosts_for(**options):
+    placement = place(2, replace(make_settings(**options), takes_whole_nodes=True), RACK, False)
+    return [each.host[3:5] for each, _ in placement.by_node()]
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["gpu01,gpu02", "gpu[01-02]", "gpu0[1,2]", "GPU01.cluster.example., gpu02", "gpu01\ngpu02\n", ["gpu[01]", "gpu02"]],
+)
+def test_hosts_are_named_as_operators_write_them(names):
+    assert (hosts_for(on=names), hosts_for(exclude=names)) == (["01", "02"], ["03", "10"])
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"exclude": "gpu01,gpu04"}, "--exclude gpu04 names no node"),
+        ({"exclude": "gpu[1-2]"}, "--exclude gpu1, gpu2 names no node"),
+        ({"exclude": "gpu02.other.example"}, "names no node"),
+        ({"exclude": "gpu0"}, "names no node"),
+        ({"on": "gpu[02-04]"}, "--on gpu04 names no live node"),
+        ({"on": ""}, "--on is empty"),
+        ({"exclude": "gpu[01-"}, "cannot be read"),
+        ({"exclude": "gpu[1-99999999999]"}, "which is the limit"),
+        ({"on": "r[1-999]n[1-999]"}, "which is the limit"),
+    ],
+)
+def test_a_name_that_matches_nothing_is_refused(options, expected):
+    with pytest.raises(orch.OrchError, match=expected):
+        hosts_for(**options)
+
+
+def test_an_excluded_node_may_be_dead_or_leave_while_the_run_waits():
+    settings = make_settings(exclude="gpu04")
+    assert place(2, settings.on_backend(None), RACK, False) == place(2, settings, RACK, False, [node("gpu04", 2)])
+
+
+def test_a_part_of_an_address_names_no_node():
+    with pytest.raises(orch.OrchError, match="names no node"):
+        place(2, make_settings(exclude="10.0.0"), [replace(RACK[0], names=frozenset({"10.0.0.1"}))], False)
+
+
+def test_a_pod_goes_by_the_name_of_its_machine():
+    def pod(number, machine):
+        names = {f"{number}" * 56, f"{number}" * 8, f"worker-{number}", f"10.1.0.{number}", machine}
+        return Node(f"{number}" * 56, f"worker-{number}", frozenset(names), 4, 8, 4, 8)
+
+    pods = [pod(1, "gpu-a.example"), pod(2, "10.1.0.2"), pod(3, "shared"), pod(4, "shared")]
+    assert list(labels_of(pods)) == ["gpu-a.example", "worker-2", "worker-3", "worker-4"]

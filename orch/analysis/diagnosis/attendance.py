@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from orch.analysis.diagnosis.evidence import Evidence, by_host, grouped, models_by_host, one_name_each
+from orch.analysis.diagnosis.evidence import Evidence, Hosts, by_host, grouped, models_by_host, one_name_each
 from orch.db.readings import SurveyRoll
 from orch.settings import Expected
 
@@ -90,25 +90,35 @@ def _surveys_by_round(evidence: Sequence[Evidence], rolls: Sequence[SurveyRoll])
 def _rounds_over_the_cluster(rounds: dict[int, list[Evidence]], surveys: dict[int, SurveyRoll]) -> Iterator[int]:
     """Yields the rounds that tested the cluster anew. A node that the newest of them left out has no current evidence.
 
-    That is a finished survey of all the nodes, or a round that tested most of the known ones again. Wide jobs count
-    only where nothing tests nodes alone or in pairs, since they take whatever nodes are free.
+    That is a finished survey of all the nodes, or a round that tested most of the known ones again, and not just as
+    partners for a bad one. Wide jobs count only where nothing tests nodes alone or in pairs, since they take
+    whatever nodes are free.
     """
     has_small_tests = any(len(each.hosts) <= 2 for runs in rounds.values() for each in runs)
-    tested: set[tuple[str, ...]] = set()
+    tested: set[Hosts] = set()
+    troubled: set[str] = set()
     for number, runs in rounds.items():
         sets = {each.hosts for each in runs if len(each.hosts) <= 2 or not has_small_tests}
         if roll := surveys.get(number):
             chose_nodes = roll.settings.on or (roll.settings.nodes and not roll.settings.expect)
             starts_anew = roll.state == "succeeded" and not chose_nodes
         else:
-            starts_anew = _tests_most_again(sets, tested)
+            is_retest = 2 * sum(not troubled.isdisjoint(hosts) for hosts in sets) > len(sets)
+            starts_anew = not is_retest and _tests_most_again(sets, tested)
         if starts_anew:
             tested.clear()
             yield number
         tested |= sets
+        on_host = by_host(each for each in runs if len(each.hosts) == 2)
+        troubled = (troubled - on_host.keys()) | {host for host, own in on_host.items() if _is_bad_with_most(own)}
 
 
-def _tests_most_again(sets: set[tuple[str, ...]], earlier: set[tuple[str, ...]]) -> bool:
+def _is_bad_with_most(own: Sequence[Evidence]) -> bool:
+    bad, tried = {each.hosts for each in own if each.is_bad}, {each.hosts for each in own}
+    return len(bad) > 1 and 4 * len(bad) > 3 * len(tried)
+
+
+def _tests_most_again(sets: set[Hosts], earlier: set[Hosts]) -> bool:
     known = {host for hosts in earlier for host in hosts}
     again = {host for hosts in sets for host in hosts} & known
     partners = Counter(host for hosts in earlier if len(hosts) == 2 for host in hosts)

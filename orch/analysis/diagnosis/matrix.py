@@ -43,4 +43,8 @@ def matrices(blamed: Blame) -> list[Matrix]:
         squares = {pair: _square(own) for pair, own in (grouped(runs, lambda each: each.hosts) | alone).items()}
         rows = [[squares.get((min(a, b), max(a, b)), Square("missing")) for b in ordered] for a in ordered]
         found.append(Matrix(title, ordered, rows, starts))
-    return sorted(found, key=lambda matrix: not matrix.group_starts)
+    return sorted(found, key=lambda matrix: (not matrix.group_starts, not _shows_trouble(matrix)))
+
+
+def _shows_trouble(matrix: Matrix) -> bool:
+    return any(square.state in ("slow", "failed") for row in matrix.rows for square in row)

@@ -119,11 +119,12 @@ def _print_tag_comparison(found: "TagComparison") -> None:
 
 
 def _where(found: "TagComparison", ids: Sequence[int]) -> str:
-    """Names the hosts of some runs, with those that are in the most of them first."""
+    """Names the hosts that are in all of some runs, or else those that are in the most."""
     tally = Counter(host for run_id in ids for host in found.hosts[run_id])
     if len(ids) > 1 and (in_all := [host for host, count in tally.items() if count == len(ids)]):
         return f", all on {first_few(in_all, _HOSTS_SHOWN)}"
-    hosts = [f"{host} ({count})" if len(ids) > 1 else host for host, count in tally.most_common()]
+    most = max(tally.values(), default=0)
+    hosts = [f"{host} ({count})" if len(ids) > 1 else host for host, count in tally.most_common() if 2 * count > most]
     return f", on {first_few(hosts, _HOSTS_SHOWN)}" if hosts else ""
 
 

@@ -100,7 +100,7 @@ class SurveyRun:
                 raise UsageError(refusal(report))
 
     def require_fit(self, placement: Placement) -> None:
-        if self.settings.expect and self.settings.expect.nodes > 1:
+        if self.settings.expect:
             return  # what is lacking will be a finding
         room = [ranks for _, ranks in placement.by_node()]
         if len(room) < 2:

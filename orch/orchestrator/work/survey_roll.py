@@ -38,7 +38,7 @@ def await_expected(attempt: AttemptContext, settings: Settings, expected: Expect
             break
         if not has_told:
             wanted = counted(expected.nodes, "node")
-            attempt.journal.warn(f"Waiting up to {patience_s:g} s for {wanted}, of which {there} are there.")
+            attempt.journal.warn(f"Waiting up to {patience_s:g} s for {wanted}. The cluster has {there}.")
             has_told = True
         attempt.journal.check()
         time.sleep(_POLL_SECONDS)
