@@ -2,7 +2,7 @@
 
 ORCH_NCCL_TESTS_SAMPLES=DIR python -m benchmarks.verdicts [FIRST_SEED [COUNT]]
 
-The diagnosis's thresholds were chosen on seeds under 3,000. The default ones had no part in that.
+The diagnosis's thresholds were chosen on seeds under 6,000. The default ones had no part in that.
 It exits with 1 if a target is missed.
 """
 

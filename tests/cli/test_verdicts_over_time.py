@@ -147,10 +147,12 @@ def test_wide_jobs_other_racks_and_a_pause_in_a_test_of_all_pairs_miss_nobody(ni
 @pytest.mark.parametrize("gpus", [7, 4])
 def test_a_node_with_fewer_gpus_than_its_like_is_missing_some(nights, gpus):
     nights.add(widths=[8])
+    since = nights.add(widths=[8], gpus={"gpu4": gpus})
     nights.add(widths=[8], gpus={"gpu4": gpus})
     for options in ((), ("--expect", "6x8")):
         (suspect,) = verdict(1, *options)["suspects"]
-        assert (suspect["fault"], suspect["hosts"]) == ("missing", ["gpu4"]) and f"{gpus} GPUs" in suspect["reason"]
+        assert (suspect["fault"], suspect["hosts"], suspect["since"]) == ("missing", ["gpu4"], since)
+        assert f"{gpus} GPUs" in suspect["reason"]
     nights.add(widths=[8])
     verdict(0)
 
@@ -164,6 +166,11 @@ def test_smaller_machines_and_narrow_tests_are_no_missing_gpus(nights):
 def test_a_node_that_ran_only_alone_is_not_vouched_for(nights):
     nights.add(hosts=HOSTS[1:], more="".join(pair_log([host], 2) for host in HOSTS))
     assert verdict(3)["untested"] == ["gpu1"]
+
+
+def test_pairs_that_are_too_few_to_judge_are_not_made_up_for_by_runs_alone(nights):
+    nights.add({"gpu2": 0.2}, sets=ring(HOSTS[:3])[:2], more="".join(pair_log([host], 2) for host in HOSTS[:3]))
+    assert verdict(3)["untested"] == HOSTS[:3]
 
 
 def test_a_short_and_a_full_name_are_one_node(nights):

@@ -1,11 +1,12 @@
-"""Finds what is missing: nodes that are dead or absent, GPUs that a node lacks, and nodes that nothing vouches for."""
+"""Finds what is missing: nodes that are dead or absent, or lack GPUs, and nodes that nothing vouches for."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from orch.analysis.diagnosis.evidence import Evidence, Hosts, by_host, grouped, models_by_host, one_name_each
+from orch.analysis.diagnosis.evidence import Evidence, Hosts, by_host, grouped, one_name_each
+from orch.analysis.diagnosis.gpu_counts import Shortfall, shortfalls
 from orch.db.readings import SurveyRoll
 from orch.settings import Expected
 
@@ -16,14 +17,6 @@ class Sighting(NamedTuple):
     round: int
     date: datetime
     run_id: int
-
-
-class Shortfall(NamedTuple):
-    host: str
-    gpus: int
-    usual: int
-    is_certain: bool  # False if it may only never have been asked for more
-    seen: Sighting
 
 
 class Attendance(NamedTuple):
@@ -65,7 +58,11 @@ def take_attendance(evidence: Sequence[Evidence], rolls: Sequence[SurveyRoll], e
         left_out,
         {host: rounds[min(n for n in starts if n > last.round)][0].date for host, last in left_out.items()},
         max(0, lacking - len(dead)),
-        [each for each in _shortfalls(current, surveys, start, expected, counted) if each.host in present],
+        [
+            each
+            for each in shortfalls(evidence, surveys, start, expected)
+            if each.host in (counted if expected and expected.gpus else present)
+        ],
         sorted(_unvouched(current, present)),
         current[0].date if current else None,
     )
@@ -145,63 +142,11 @@ def _sightings(
     return seen, dead
 
 
-class _GpuCount(NamedTuple):
-    gpus: int
-    is_exact: bool
-    seen: Sighting
-
-
-def _gpu_counts(current: Sequence[Evidence], surveys: dict[int, SurveyRoll], start: int) -> dict[str, _GpuCount]:
-    """A survey's roll has each node's count. Other runs show only how many GPUs a node has at least."""
-    counts = {
-        host: _GpuCount(gpus, True, Sighting(number, roll.date, roll.run_id))
-        for number, roll in surveys.items()
-        if number >= start
-        for host, gpus in roll.gpus.items()
-    }
-    for host, own in by_host(each for each in current if each.reading.lists_all_gpus).items():
-        later = [each for each in own if host not in counts or each.round > counts[host].seen.round]
-        most = max((each.reading.gpus[host] for each in later), default=0)
-        if most > (counts[host].gpus if host in counts else 0):
-            widest = [each for each in later if each.reading.gpus[host] == most]
-            # A launcher that took more of each of several partners took all that this node has.
-            outdone = {each.hosts for each in widest if max(each.reading.gpus.values()) > most}
-            counts[host] = _GpuCount(
-                most, len(outdone) > 1, Sighting(widest[0].round, widest[0].date, widest[0].run_id)
-            )
-    return counts
-
-
-def _shortfalls(
-    current: Sequence[Evidence],
-    surveys: dict[int, SurveyRoll],
-    start: int,
-    expected: Expected | None,
-    counted: set[str],
-) -> Iterator[Shortfall]:
-    counts = _gpu_counts(current, surveys, start)
-    if expected and expected.gpus:
-        most_have_them = 2 * sum(each.gpus >= expected.gpus for each in counts.values()) > len(counts)
-        for host, (gpus, is_exact, seen) in counts.items():
-            if gpus < expected.gpus and host in counted:
-                is_certain = is_exact or most_have_them or gpus == expected.gpus - 1 > 1
-                yield Shortfall(host, gpus, expected.gpus, is_certain, seen)
-        return
-    models = models_by_host(each.reading for each in current)
-    if len(set(models.values())) == 1:  # then it is also that of a node which ran nothing
-        models = {}
-    for hosts in grouped((host for host in counts if counts[host].gpus), models.get).values():
-        tally = Counter(counts[host].gpus for host in hosts)
-        usual = max(tally, key=lambda gpus: (tally[gpus], gpus))
-        for host in hosts:
-            gpus, is_exact, seen = counts[host]
-            # Several nodes with a half or a quarter of the usual number are machines of another type.
-            if gpus < usual and (usual % gpus or tally[gpus] == 1 < tally[usual]):
-                yield Shortfall(host, gpus, usual, is_exact or gpus == usual - 1 > 1, seen)
-
-
 def _unvouched(current: Sequence[Evidence], present: set[str]) -> Iterator[str]:
-    """Each node needs a run at a normal speed, and one as wide as most nodes have, if it has the GPUs for that."""
+    """Yields the nodes that lack a run at a normal speed.
+
+    Each needs one with a partner if it has had any, and one as wide as most nodes have if it has the GPUs for that.
+    """
     on_host = by_host(current)
     reaches = {
         host: {(len(each.hosts) > 1, each.test.width) for each in on_host.get(host, ()) if each.outcome == "normal"}
@@ -210,7 +155,11 @@ def _unvouched(current: Sequence[Evidence], present: set[str]) -> Iterator[str]:
     tally = Counter(reach for own in reaches.values() for reach in own)
     common = [reach for reach, count in tally.items() if 2 * count > len(present)]
     for host, own in reaches.items():
-        room = max((each.reading.gpus[host] or each.test.width for each in on_host.get(host, ())), default=0)
-        needed = [(has_partner, min(width, room)) for has_partner, width in common]
-        if not own or not all(any(a >= need[0] and width >= need[1] for a, width in own) for need in needed):
-            yield host
+        runs = on_host.get(host, ())
+        gpus = max((each.reading.gpus[host] or each.test.width for each in runs), default=0)
+        needed = [(with_partner, min(width, gpus)) for with_partner, width in common]
+        needed.append((any(len(each.hosts) > 1 for each in runs), 0))
+        for needs_partner, least_width in needed:
+            if not any(width >= least_width and (with_partner or not needs_partner) for with_partner, width in own):
+                yield host
+                break

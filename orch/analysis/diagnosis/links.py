@@ -24,7 +24,8 @@ def bad_by_themselves(
     if not any(each.is_bad for each in runs):
         return {}
     are_links = len(runs[0].hosts) == 2
-    named = {*_bad_again_and_again(by_hosts, history, "failed"), *_bad_again_and_again(by_hosts, history, "slow")}
+    named = _bad_again_and_again(by_hosts, history, "failed")
+    named |= _bad_again_and_again(by_hosts, history, "slow")
     if len(named) > (max(_MOST_LINKS, _MOST_SHARE * len(by_hosts)) if are_links else len(by_hosts) / 2):
         named = set()
     named |= set(_among_few_slow(runs, history, are_links, trusts_one_run))
@@ -33,15 +34,19 @@ def bad_by_themselves(
         return found
     on_host = by_host(runs)
     return {
-        hosts: shown for hosts, shown in found.items() if not any(_never_works(on_host[end], shown) for end in hosts)
+        hosts: shown for hosts, shown in found.items() if not any(_may_be_its_own(on_host[end], shown) for end in hosts)
     }
 
 
-def _never_works(own: Sequence[Evidence], shown: Sequence[Evidence]) -> bool:
-    """An end that is bad with each of several partners may be the fault itself."""
-    tests = {each.test for each in shown}
-    like = [each for each in own if each.test in tests and each.round >= shown[-1].round]
-    return len({each.hosts for each in like}) > 1 and all(each.is_bad for each in like)
+def _may_be_its_own(own: Sequence[Evidence], shown: Sequence[Evidence]) -> bool:
+    """Says whether what looks like a link's fault may be that of the end whose runs these are."""
+    tests, last = {each.test for each in shown}, shown[-1].round
+    like = [each for each in own if each.test in tests and each.round >= last]
+    bad_sets = {each.hosts for each in like if each.is_bad}
+    # It is bad with each of several partners. Or it was bad with several, and has passed with others since.
+    since = [each for each in like if each.round > last]
+    has_recovered = bool(since) and not any(each.is_bad for each in since)
+    return len(bad_sets) > 1 and (all(each.is_bad for each in like) or has_recovered)
 
 
 def _among_few_slow(
@@ -91,11 +96,17 @@ def _bad_again_and_again(
 
     rest = tally(record.keys() - taken)
 
+    def rate_at(width: Hashable) -> float:
+        return (rest[width, True] + _ASSUMED_BAD) / (rest[width, True] + rest[width, False] + _ASSUMED_PASSES)
+
     def stands_out(hosts: Hosts) -> bool:
-        rates = [
-            (rest[stratum, True] + _ASSUMED_BAD) / (rest[stratum, True] + rest[stratum, False] + _ASSUMED_PASSES)
-            for stratum, _ in trials[hosts]
-        ]
+        # A repeat within a round was asked for because of the first failure, so no other trial had that chance.
+        repeats = Counter((each.test, each.round) for each in by_hosts[hosts] if each.outcome == fault == "failed")
+        for (test, _), count in repeats.items():
+            tests = len({each.test for each in by_hosts[hosts]})
+            if count > 1 and len(trials) * tests * rate_at(test.width) ** count < _MOST_CHANCE_OF_ALL:
+                return True
+        rates = [rate_at(width) for width, _ in trials[hosts]]
         bad = sum(is_bad for _, is_bad in trials[hosts])
         allowed = _MOST_CHANCE_OF_ALL if bad == len(rates) else _MOST_CHANCE_OF_SOME
         return len(trials) * at_least(bad, ([1 - rate, rate] for rate in rates)) < allowed

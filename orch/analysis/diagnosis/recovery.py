@@ -3,11 +3,11 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from datetime import datetime
 
 from orch.analysis.diagnosis.chance import at_most
-from orch.analysis.diagnosis.evidence import Evidence, grouped
+from orch.analysis.diagnosis.evidence import Evidence, Test, grouped
 
 _SIZE_THAT_FILLS_A_LINK = 64 << 20
 _MOST_CHANCE = 0.02  # that a fault which is still there would let so many runs pass
@@ -31,23 +31,25 @@ def answers(evidence: Sequence[Evidence]) -> dict[int, Evidence]:
     """Returns, for each bad run whose hosts have since passed a test that would have shown it, the first such run."""
     found: dict[int, Evidence] = {}
     for own in grouped(evidence, lambda each: each.hosts).values():
-        waiting: list[Evidence] = []
+        # Runs of one test that went wrong in one way are answered together, by whatever answers the newest of them.
+        waiting: dict[tuple[Test, str], list[Evidence]] = defaultdict(list)
         passed_kinds: dict[int, set[Hashable]] = defaultdict(set)  # by round
         for each in own:
-            if each.outcome == "slow":  # at least it no longer fails
-                found |= {bad.run_id: each for bad in waiting if bad.outcome == "failed" and bad.test == each.test}
             if each.is_bad:
-                waiting = [*(bad for bad in waiting if bad.run_id not in found), each]
-                continue
-            for bad in waiting:
-                # A kind of test that passed beside the bad run is blind to that fault.
-                sees_it = each.round > bad.round and each.test.kind not in passed_kinds[bad.round]
-                if (sees_it or each.test.kind == bad.test.kind) and could_have_shown(each, bad):
-                    found[bad.run_id] = each
-            waiting = [bad for bad in waiting if bad.run_id not in found]
-            if each.outcome != "void":
+                answered = [(each.test, "failed")] if each.outcome == "slow" else []  # at least it no longer fails
+                waiting[each.test, each.outcome].append(each)
+            else:
+                answered = [key for key, runs in waiting.items() if _answers(each, runs[-1], passed_kinds)]
                 passed_kinds[each.round].add(each.test.kind)
+            for key in answered:
+                found |= {bad.run_id: each for bad in waiting.pop(key, ())}
     return found
+
+
+def _answers(passed: Evidence, bad: Evidence, passed_kinds: Mapping[int, Collection[Hashable]]) -> bool:
+    """A kind of test that passed in the same round as the bad run is blind to that fault."""
+    is_blind = passed.round == bad.round or passed.test.kind in passed_kinds.get(bad.round, ())
+    return (passed.test.kind == bad.test.kind or not is_blind) and could_have_shown(passed, bad)
 
 
 def newest_passes(evidence: Iterable[Evidence]) -> set[int]:

@@ -8,9 +8,10 @@ from typing import Literal
 from msgspec import Struct, field
 
 from orch.analysis.diagnosis import recovery
-from orch.analysis.diagnosis.attendance import Attendance, Shortfall, Sighting
+from orch.analysis.diagnosis.attendance import Attendance, Sighting
 from orch.analysis.diagnosis.blame import Blame
 from orch.analysis.diagnosis.evidence import Evidence, Hosts, Test, by_host, grouped
+from orch.analysis.diagnosis.gpu_counts import Shortfall
 from orch.analysis.diagnosis.notes import bandwidth, moment, some_hosts
 from orch.analysis.diagnosis.retest import Retester
 from orch.phrases import counted
@@ -108,33 +109,28 @@ def absent_ones(attendance: Attendance) -> tuple[dict[str, Sighting], int] | Non
 
 
 def _missing(attendance: Attendance, retester: Retester) -> Iterator[Culprit]:
-    def missing(hosts: list[str], reason: str, seen: Sighting | None, since: datetime | None, gpus: int = 0) -> Culprit:
-        return Culprit(
-            kind="node",
-            hosts=hosts,
-            reason=reason,
-            runs=[seen.run_id] if seen else [],
-            fault="missing",
-            since=since,
-            retest=retester.for_missing(hosts, gpus),
-        )
+    def missing(hosts: list[str], reason: str, runs: list[int], since: datetime | None, gpus: int = 0) -> Culprit:
+        retest = retester.for_missing(hosts, gpus)
+        return Culprit(kind="node", hosts=hosts, reason=reason, runs=runs, fault="missing", since=since, retest=retest)
 
     for host, seen in attendance.dead.items():
-        yield missing([host], "it is dead, or has not joined the Ray cluster", seen, seen.date)
+        yield missing([host], "it is dead, or has not joined the Ray cluster", [seen.run_id], seen.date)
     for each in attendance.short:
         if each.is_certain:
-            yield missing([each.host], _too_few_gpus(each, attendance), each.seen, each.seen.date, each.usual)
+            yield missing([each.host], _too_few_gpus(each, attendance), [each.run_id], each.since, each.usual)
     if absent := absent_ones(attendance):
         named, nameless = absent
         count = f"{len(attendance.present)} of the {attendance.expected and attendance.expected.nodes} expected nodes"
         for host, seen in named.items():
             reason = f"its last run was on {moment(seen.date)}, and only {count} have run since"
-            yield missing([host], reason, seen, attendance.left_out_since[host])
+            yield missing([host], reason, [seen.run_id], attendance.left_out_since[host])
         if nameless:
-            reason = f"only {count} took part, and nothing names {nameless} of the others"
+            reason = (
+                f"{counted(nameless, 'more node')} should have taken part to make up --expect {attendance.expected}"
+            )
             if candidates := sorted(attendance.left_out.keys() - named.keys()):
                 reason += f"; these ran earlier: {some_hosts(candidates)}"
-            yield missing([], reason, None, attendance.started)
+            yield missing([], reason, [], attendance.started)
 
 
 def _too_few_gpus(short: Shortfall, attendance: Attendance) -> str:

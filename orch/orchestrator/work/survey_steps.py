@@ -1,10 +1,12 @@
 """Which nodes a survey tests together, and in what order. The steps of a round share no node."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
+from orch.analysis.diagnosis.speeds import FEWEST_TO_COMPARE
+from orch.analysis.diagnosis.verdict import Examination
 from orch.orchestrator.node_names import given_name
 from orch.orchestrator.pairings import rounds_of_pairs
 from orch.records import Node
@@ -28,6 +30,11 @@ def labels_of(nodes: Sequence[Node]) -> dict[str, Node]:
     return {label(node): node for node in nodes}
 
 
+def is_worth_shortening(nodes: int) -> bool:
+    """Two rounds on three nodes are two pairs, which are too few to compare."""
+    return nodes > FEWEST_TO_COMPARE
+
+
 def first_rounds(room: Mapping[str, int], widths: Sequence[int], quick: bool) -> list[list[SurveyStep]]:
     """`room` is how many ranks each node can take."""
     rounds = [[SurveyStep((host,), _alone(room[host], widths)) for host in sorted(room)]]
@@ -48,18 +55,31 @@ def _alone(room: int, widths: Sequence[int]) -> int:
     return min(room, max(widths))
 
 
+def doubted(findings: Examination, living: Container[str]) -> dict[tuple[str, ...], set[int]]:
+    """Returns the nodes and pairs that did badly, with the widths at which they did."""
+    found: dict[tuple[str, ...], set[int]] = defaultdict(set)
+    for culprit, shown in findings.blamed.by_culprit.items():
+        found[culprit] |= {each.test.width for each in shown}
+    for each in findings.blamed.unexplained:
+        found[each.hosts].add(each.test.width)
+    # A node whose partners were all bad has yet to show anything.
+    if found:
+        found |= {(host,): set() for host in findings.diagnosis.untested if (host,) not in found}
+    return {hosts: widths for hosts, widths in found.items() if all(host in living for host in hosts)}
+
+
 def retests(
-    doubted: Mapping[tuple[str, ...], Iterable[int]],
+    doubts: Mapping[tuple[str, ...], Iterable[int]],
     room: Mapping[str, int],
     widths: Sequence[int],
     taken: Container[SurveyStep] = (),
 ) -> list[list[SurveyStep]]:
-    """`doubted` has the nodes and pairs that did badly, with the widths at which they did."""
-    in_doubt = {host for hosts in doubted for host in hosts}
+    """`doubts` has the nodes and pairs that did badly, with the widths at which they did."""
+    in_doubt = {host for hosts in doubts for host in hosts}
     partners = {width: cycle([h for h in sorted(room) if h not in in_doubt and room[h] >= width]) for width in widths}
     steps: dict[SurveyStep, None] = {}
     met: set[tuple[str, int]] = set()
-    for hosts, bad_widths in sorted(doubted.items()):
+    for hosts, bad_widths in sorted(doubts.items()):
         steps |= {SurveyStep((host,), _alone(room[host], widths), True): None for host in hosts}
         for width in sorted(set(bad_widths).intersection(widths) or {min(widths)}):
             steps |= {SurveyStep(hosts, width, True): None} if len(hosts) == 2 else {}

@@ -2,8 +2,7 @@
 
 import logging
 import threading
-from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
@@ -21,7 +20,14 @@ from orch.orchestrator.placement import Placement, on_each
 from orch.orchestrator.work.interface import AttemptContext, Work
 from orch.orchestrator.work.survey import SurveyRun
 from orch.orchestrator.work.survey_roll import await_expected, call_the_roll, entry_for
-from orch.orchestrator.work.survey_steps import SurveyStep, first_rounds, labels_of, retests
+from orch.orchestrator.work.survey_steps import (
+    SurveyStep,
+    doubted,
+    first_rounds,
+    is_worth_shortening,
+    labels_of,
+    retests,
+)
 from orch.phrases import counted
 from orch.records import Node
 
@@ -68,7 +74,8 @@ class Surveyor:
 
     def run(self) -> None:
         self._writer.placed(list(self._roll.values()), "")
-        rounds = first_rounds(self._room, self._widths, self._survey.request.quick)
+        is_quick = self._survey.request.quick and is_worth_shortening(len(self._room))
+        rounds = first_rounds(self._room, self._widths, is_quick)
         self._journal.warn(
             f"Surveying {counted(len(self._room), 'node')} in {counted(len(rounds), 'round')}. "
             f"Its runs have the tag {survey_tag(self._run.id)}."
@@ -76,7 +83,7 @@ class Surveyor:
         ids, taken = self._take(rounds), set[SurveyStep]()
         for _ in range(_RETEST_PASSES):
             room = self._room_of_the_living()
-            if not (again := retests(_doubted(self._diagnose(ids), room), room, self._widths, taken)):
+            if not (again := retests(doubted(self._diagnose(ids), room), room, self._widths, taken)):
                 break
             self._journal.warn(f"Testing the doubtful nodes and pairs again, in {counted(len(again), 'round')}.")
             ids += self._take(again)
@@ -166,16 +173,3 @@ class Surveyor:
             return self._attempt.cluster.nodes()
         except Exception as error:
             raise FaultError(f"The survey lost its Ray cluster: {error!r}.") from error
-
-
-def _doubted(findings: Examination, living: Container[str]) -> dict[tuple[str, ...], set[int]]:
-    """Returns the nodes and pairs that did badly, with the widths at which they did."""
-    doubted: dict[tuple[str, ...], set[int]] = defaultdict(set)
-    for culprit, shown in findings.blamed.by_culprit.items():
-        doubted[culprit] |= {each.test.width for each in shown}
-    for each in findings.blamed.unexplained:
-        doubted[each.hosts].add(each.test.width)
-    # A node whose partners were all bad has yet to show anything.
-    if doubted:
-        doubted |= {(host,): set() for host in findings.diagnosis.untested if (host,) not in doubted}
-    return {hosts: widths for hosts, widths in doubted.items() if all(host in living for host in hosts)}
