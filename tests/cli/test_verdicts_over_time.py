@@ -108,6 +108,12 @@ def test_a_cluster_in_which_most_nodes_are_slow_is_not_healthy_and_is_not_draine
     verdict(3)
 
 
+def test_noise_that_would_name_most_nodes_one_by_one_names_none(nights):
+    alone = "".join(pair_log([host], 2, 0.2 if host in HOSTS[:2] else 1) for host in HOSTS[:5])
+    nights.add({"gpu2": 0.2, "gpu3": 0.2, ("gpu1", "gpu5"): 0.4, ("gpu4", "gpu5"): 0.3}, HOSTS[:5], more=alone)
+    verdict(3)
+
+
 def test_a_job_that_has_no_like_is_held_against_its_own_past(nights):
     nights.add(more=pair_log(HOSTS[:4]))
     verdict(0)

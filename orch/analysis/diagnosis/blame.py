@@ -60,7 +60,14 @@ class _Inquiry:
         }
         for window in self._windows(lambda each: len(each.hosts) > 2 and not _has_any_of(each, bad_pairs)):
             self._accuse_those_that_stand_out(window)
+        self._let_a_crowd_go()
         return self._sum_up()
+
+    def _let_a_crowd_go(self) -> None:
+        """If most nodes have been named, one step after another, then what they were held against is no standard."""
+        if 2 * sum(len(culprit) == 1 for culprit in self._culprits) > len(self._on_host):
+            self._explained.difference_update(*self._culprits.values())
+            self._culprits.clear()
 
     def _stands(self, run: Evidence) -> bool:
         if run.is_bad:

@@ -13,6 +13,7 @@ _FEWEST_OF_A_MINORITY = 4  # sets of hosts
 _LEAST_LEAD = 100  # how much less likely by chance a node's record must be than that of one which shares its runs
 # Sound pairs are seldom bad, and a few runs cannot show that. So the history is taken to hold this many more passes.
 _ASSUMED_PASSES = {"slow": 1000, "failed": 100}
+_ASSUMED_PASSES_ON_CPU = 100  # a shared processor can slow any one run
 _ASSUMED_WIDE_PASSES = 200  # over the square of the number of nodes
 _FEWEST_FOR_A_CROWD = 3
 
@@ -23,12 +24,12 @@ class Background:
     """How often pairs have been bad in the whole history."""
 
     def __init__(self, pairs: Sequence[Evidence]) -> None:
-        self._runs = len(pairs)
+        self._runs, self._is_on_cpu = len(pairs), all(each.test.backend == "cpu" for each in pairs)
         self._bad = Counter((each.outcome, each.hosts) for each in pairs if each.is_bad)
 
     def passes_per_fault(self, fault: Outcome, apart_from: set[str]) -> float:
         bad = sum(n for (outcome, hosts), n in self._bad.items() if outcome == fault and apart_from.isdisjoint(hosts))
-        assumed = _ASSUMED_PASSES[fault]
+        assumed = _ASSUMED_PASSES_ON_CPU if self._is_on_cpu else _ASSUMED_PASSES[fault]
         return min(2 * assumed, (self._runs + assumed) / (bad + 1))
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
@@ -103,10 +102,10 @@ def survey(
       orch survey nccl:allreduce --quick --width 8 -b 64M -e 1G --exclude 'gpu[03,07]'
     """
     cancel_on_termination()
-    from orch.cli.views.progress import SurveyWatcher
+    from orch.cli.views.survey import watching_survey
     from orch.db.filters import Filters
     from orch.db.readings import survey_tag
-    from orch.orchestrator.submitter import Submitter, Watcher
+    from orch.orchestrator.submitter import Submitter
     from orch.orchestrator.work.survey import make_survey
 
     if not re.fullmatch(r"( *[1-9]\d{0,2} *(,|$))*", width):
@@ -117,14 +116,11 @@ def survey(
     widths, settings = sorted(set(map(int, re.findall(r"\d+", width)))), replace(settings, expect=standards.expected)
     work = make_survey(plan, choices, settings, widths, quick, standards.tolerance, _address())
     with (
-        closing(SurveyWatcher(presentation.as_json)) as watcher,
-        # With --hosts, nothing but hosts may reach stdout.
-        Submitter(options.db, options.address, detach, Watcher() if presentation.as_hosts else watcher) as submitter,
+        watching_survey(presentation.as_json, presentation.as_hosts) as watcher,
+        Submitter(options.db, options.address, detach, watcher) as submitter,
     ):
         run = submitter.collect(submitter.submit(work, tag or []))
     if run.state != "succeeded":
-        if presentation.as_hosts:
-            notice(f"error: {run.error or f'Run {run.id} was {run.state}.'}", multiline=True)
         return int(run.state in ("failed", "cancelled"))
     return _diagnose(Filters(tag=survey_tag(run.id)), Standards(None, None), presentation, tag or [])
 
