@@ -79,6 +79,19 @@ def test_a_test_that_could_not_show_the_fault_clears_nobody(nights, weaker):
     assert suspects() == [("slow", "gpu3")]
 
 
+def test_a_pass_over_another_transport_clears_nobody_unless_that_is_the_repair(nights):
+    def with_setting(name, pid):
+        said = f"gpu1:1:1 [0] NCCL INFO {name} set by environment to 1\n# out-of-place"
+        logs = (pair_log(pair, 2, pid=pid, sizes=SIZES[-2:]) for pair in combinations(HOSTS, 2))
+        return "".join(logs).replace("# out-of-place", said)
+
+    nights.add({"gpu3": 0.3}, more=with_setting("NCCL_IB_DISABLE", 1001))
+    nights.add(sets=[], more=with_setting("NCCL_IB_DISABLE", 1002))
+    assert suspects() == [("slow", "gpu3")]
+    nights.add(sets=[], more=with_setting("NCCL_CROSS_NIC", 1003))
+    verdict(0)
+
+
 def test_a_bad_link_stays_until_that_pair_passes(nights):
     nights.add({("gpu1", "gpu4"): 0.3})
     nights.add(sets=ring(HOSTS))
@@ -99,6 +112,8 @@ def test_a_cluster_that_has_become_slow_everywhere_is_not_healthy_and_a_slower_n
     nights.add()
     nights.add({(): 0.6})
     assert "is slow everywhere, at 60% of normal" in verdict(3)["notes"][0]
+    nights.add(widths=[1])
+    verdict(3)
     nights.add({(): 0.6, "gpu2": 0.1})
     assert suspects() == [("slow", "gpu2")]
 

@@ -6,13 +6,14 @@ from itertools import count
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orch.analysis.diagnosis.verdict import examine
 from orch.db.readings import Reading, SurveyRoll, SurveyTerms
 from orch.orchestrator.work.survey_steps import doubted, first_rounds, is_worth_shortening, retests
 from orch.settings import Expected, Settings
+from tests.support.samples import LARGE
 from tests.support.seeded_clusters import START, outcome_of
 
 HOSTS = [f"n{number}" for number in range(8)]
@@ -44,10 +45,10 @@ class History:
     def __init__(self):
         self.readings, self.rolls, self._ids = [], [], count(1)
 
-    def survey(self, speed_of, hosts=HOSTS, quick=False, gpus=None, dead=(), state="succeeded", **settings):
+    def survey(self, speed_of, hosts=HOSTS, quick=False, gpus=None, dead=(), state="succeeded", **asked):
         """`speed_of` takes a step's hosts and width. Returns the suspects of all the surveys so far."""
         room, own, taken = dict.fromkeys(hosts, 8) | (gpus or {}), [], set()
-        roll = SurveyRoll(next(self._ids), START, state, Settings(**settings), SurveyTerms(), room, list(dead))
+        roll = SurveyRoll(next(self._ids), START, state, Settings(**asked), SurveyTerms(), room, list(dead))
         rounds = first_rounds(room, WIDTHS, quick and is_worth_shortening(len(room)))
         for _ in range(3):
             for step in (step for steps in rounds for step in steps):
@@ -138,6 +139,7 @@ RUNS = st.tuples(
 )
 
 
+@settings(max_examples=1000 if LARGE else 30)
 @given(
     st.lists(RUNS, min_size=20, max_size=120),
     st.permutations(HOSTS),

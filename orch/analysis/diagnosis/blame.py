@@ -44,6 +44,13 @@ class _Inquiry:
 
     def conclude(self) -> Blame:
         self._accuse({host: shown for (host,), shown in self._bad_by_themselves(1).items()})
+        self._look_at_pairs()
+        self._look_at_wide_jobs()
+        self._let_a_crowd_go()
+        return self._sum_up()
+
+    def _look_at_pairs(self) -> None:
+        """Looks for groups, then nodes, and then links."""
         for window in self._windows(lambda each: len(each.hosts) == 2):
             for runs in grouped(self._left_of(window), lambda each: each.test).values():
                 if divide := find_divide(runs):
@@ -52,16 +59,13 @@ class _Inquiry:
         for link, shown in self._bad_by_themselves(2).items():
             self._culprits[link] = {each.run_id: each for each in shown}
             self._explained.update(e.run_id for e in self._on_host[link[0]] if e.is_bad and link[1] in e.hosts)
-        # A wide job on both ends of a bad pair says nothing against either end, whether or not the link was named.
-        bad_pairs = {
-            each.hosts
-            for each in self._left_of(self._evidence)
-            if each.is_bad and len(each.hosts) == 2 and self._stands(each)
-        }
+
+    def _look_at_wide_jobs(self) -> None:
+        """A job on both ends of a bad pair says nothing against either end, whether or not the link was named."""
+        pairs = (each for each in self._left_of(self._evidence) if len(each.hosts) == 2)
+        bad_pairs = {each.hosts for each in pairs if each.is_bad and self._stands(each)}
         for window in self._windows(lambda each: len(each.hosts) > 2 and not _has_any_of(each, bad_pairs)):
             self._accuse_those_that_stand_out(window)
-        self._let_a_crowd_go()
-        return self._sum_up()
 
     def _let_a_crowd_go(self) -> None:
         """If most nodes have been named, one step after another, then what they were held against is no standard."""
@@ -174,8 +178,8 @@ class _Inquiry:
         if not is_bad_alone and self._is_more_like_a_link(shown, own):
             return [], []
         ids = {each.run_id for each in shown}
-        is_its_own = [e for e in spoilt if e.run_id in ids or e.run_id not in self._general or len(e.hosts) > 2]
-        return list(filter(self._counts_against_a_node, is_its_own)), []
+        its_own = [e for e in spoilt if e.run_id in ids or e.run_id not in self._general or len(e.hosts) > 2]
+        return list(filter(self._counts_against_a_node, its_own)), []
 
     def _is_more_like_a_link(self, shown: Sequence[Evidence], own: Sequence[Evidence]) -> bool:
         """It is if the evidence that stands is of one partner, or of one bad partner and a mishap with another."""
@@ -201,14 +205,14 @@ class _Inquiry:
             self._divides.append(divide._replace(across=standing))
 
     def _sum_up(self) -> Blame:
-        passed_in = {
-            host: max((each.round for each in own if not each.is_bad), default=0) for host, own in self._on_host.items()
+        last_passes = {
+            host: {each.test: each for each in own if not each.is_bad}.values() for host, own in self._on_host.items()
         }
 
         def is_current(run: Evidence) -> bool:
             """What points at no node or pair is let go once its hosts have passed again."""
             is_vague = len(run.hosts) > 2 or run.run_id in self._general or not run.can_blame
-            return self._stands(run) and not (run.is_bad and is_vague and recovery.has_lapsed(run, passed_in))
+            return self._stands(run) and not (run.is_bad and is_vague and recovery.has_lapsed(run, last_passes))
 
         standing = list(filter(is_current, self._evidence))
         left = [each for each in self._left_of(standing) if each.is_bad]

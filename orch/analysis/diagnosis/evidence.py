@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from orch.analysis.diagnosis.failures import Cause, cause_of
 from orch.analysis.diagnosis.rounds import Entrant, rounds_of
-from orch.analysis.diagnosis.speeds import LikeRuns, likeness
+from orch.analysis.diagnosis.speeds import LikeRuns, likeness, variables_of
 from orch.db.readings import Reading
 from orch.phrases import counted
 from orch.plans.layout import ceil_div
@@ -64,6 +64,7 @@ class Evidence(NamedTuple):
     least_speed: float  # under which it is slow
     can_blame: bool  # False if it shows that something is wrong, but not that its hosts are
     largest_size: int
+    variables: Hashable  # of NCCL. None for a run that may have failed before it could state them
     reading: Reading  # without its times
 
     @property
@@ -136,6 +137,7 @@ def weigh(readings: Iterable[Reading], tolerance_of: Callable[[Reading], float |
                     *(run_id, number, date, hosts, tests[run_id], outcome, speed, least_speed),
                     can_blame=can_blame and reading.lists_all_gpus and reading.nodes == len(hosts) and all(hosts),
                     largest_size=largest_sizes[run_id],
+                    variables=variables_of(reading) or (None if outcome == "failed" else ()),
                     reading=reading,
                 )
             )

@@ -20,7 +20,7 @@ class Matrix(NamedTuple):
 
 
 def _square(runs: Sequence[Evidence]) -> Square:
-    newest = list({each.test: each for each in runs}.values())
+    newest = list({(each.test, each.variables): each for each in runs}.values())
     if any(each.outcome == "failed" for each in newest):
         return Square("failed")
     if not (speeds := [each.speed for each in newest if each.speed]):

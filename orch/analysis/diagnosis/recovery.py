@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from datetime import datetime
 
 from orch.analysis.diagnosis.chance import at_most
-from orch.analysis.diagnosis.evidence import Evidence, Test, grouped
+from orch.analysis.diagnosis.evidence import Evidence, grouped
 
 _SIZE_THAT_FILLS_A_LINK = 64 << 20
 _MOST_CHANCE = 0.02  # that a fault which is still there would let so many runs pass
@@ -27,34 +27,54 @@ def could_have_shown(later: Evidence, bad: Evidence) -> bool:
     )
 
 
+class _Passes:
+    """The tests that some hosts passed while a fault was there. Those are blind to it, so they cannot clear it."""
+
+    def __init__(self, runs: Iterable[Evidence] = ()) -> None:
+        self._variables: dict[Hashable, set[Hashable]] = defaultdict(set)  # by kind
+        for each in runs:
+            self.add(each)
+
+    def add(self, run: Evidence) -> None:
+        self._variables[run.test.kind].add(run.variables)
+
+    def show_it_blind(self, run: Evidence, bad_runs: Collection[Evidence]) -> bool:
+        same_kind = [bad for bad in bad_runs if bad.test.kind == run.test.kind]
+        if not same_kind:
+            return run.test.kind in self._variables
+        # One test can take two paths, as with NCCL_IB_DISABLE.
+        is_other_path = all(bad.variables not in (None, run.variables) for bad in same_kind)
+        return is_other_path and run.variables in self._variables.get(run.test.kind, ())
+
+
 def answers(evidence: Sequence[Evidence]) -> dict[int, Evidence]:
     """Returns, for each bad run whose hosts have since passed a test that would have shown it, the first such run."""
     found: dict[int, Evidence] = {}
     for own in grouped(evidence, lambda each: each.hosts).values():
+        if not any(each.is_bad for each in own):
+            continue
         # Runs of one test that went wrong in one way are answered together, by whatever answers the newest of them.
-        waiting: dict[tuple[Test, str], list[Evidence]] = defaultdict(list)
-        passed_kinds: dict[int, set[Hashable]] = defaultdict(set)  # by round
+        waiting: dict[Hashable, list[Evidence]] = defaultdict(list)
+        passes: dict[int, _Passes] = defaultdict(_Passes)  # by round
         for each in own:
+            if not each.is_bad:
+                passes[each.round].add(each)
+            for key in [key for key, runs in waiting.items() if _answers(each, runs[-1], passes[runs[-1].round])]:
+                found |= {bad.run_id: each for bad in waiting.pop(key)}
             if each.is_bad:
-                answered = [(each.test, "failed")] if each.outcome == "slow" else []  # at least it no longer fails
-                waiting[each.test, each.outcome].append(each)
-            else:
-                answered = [key for key, runs in waiting.items() if _answers(each, runs[-1], passed_kinds)]
-                passed_kinds[each.round].add(each.test.kind)
-            for key in answered:
-                found |= {bad.run_id: each for bad in waiting.pop(key, ())}
+                waiting[each.test, each.outcome, each.variables].append(each)
     return found
 
 
-def _answers(passed: Evidence, bad: Evidence, passed_kinds: Mapping[int, Collection[Hashable]]) -> bool:
-    """A kind of test that passed in the same round as the bad run is blind to that fault."""
-    is_blind = passed.round == bad.round or passed.test.kind in passed_kinds.get(bad.round, ())
-    return (passed.test.kind == bad.test.kind or not is_blind) and could_have_shown(passed, bad)
+def _answers(later: Evidence, bad: Evidence, beside_it: _Passes) -> bool:
+    if later.is_bad:  # a test that is slow no longer fails
+        return (later.outcome, bad.outcome, later.test) == ("slow", "failed", bad.test)
+    return could_have_shown(later, bad) and not beside_it.show_it_blind(later, [bad])
 
 
 def newest_passes(evidence: Iterable[Evidence]) -> set[int]:
     """Returns the runs that passed, and are the newest of their test on their hosts."""
-    newest = {(each.test, each.hosts): each for each in evidence if each.outcome != "void"}
+    newest = {(each.test, each.variables, each.hosts): each for each in evidence if each.outcome != "void"}
     return {each.run_id for each in newest.values() if not each.is_bad}
 
 
@@ -62,7 +82,12 @@ def _like(shown: Sequence[Evidence], own: Sequence[Evidence]) -> list[Evidence]:
     """Returns those of a culprit's runs that bear on its fault. Wide jobs fail too often for other reasons."""
     is_small = any(len(each.hosts) <= 2 for each in shown)
     faults = {each.outcome for each in shown}
-    return [e for e in own if (len(e.hosts) <= 2 or not is_small) and (e.outcome in faults or not e.is_bad)]
+    like = [e for e in own if (len(e.hosts) <= 2 or not is_small) and (e.outcome in faults or not e.is_bad)]
+    first, last = min(each.round for each in shown), max(each.round for each in shown)
+    during = [each for each in like if first <= each.round <= last and each.outcome != "void"]
+    passes = _Passes(each for each in during if not each.is_bad)
+    examples = {(each.test.kind, each.variables): each for each in (*shown, *during) if each.is_bad}.values()
+    return [each for each in like if each.is_bad or not passes.show_it_blind(each, examples)]
 
 
 def rate_of(shown: Sequence[Evidence], own: Sequence[Evidence]) -> float:
@@ -81,12 +106,8 @@ def round_of_recovery(shown: Sequence[Evidence], own: Sequence[Evidence]) -> int
 
     They are if so few bad ones would be unlikely at the earlier rate, or if a whole round's worth has passed.
     """
-    own, kinds = _like(shown, own), {each.test.kind for each in shown}
-    first, last = min(each.round for each in shown), max(each.round for each in shown)
-    during = [each for each in own if first <= each.round <= last]
-    blind = {each.test.kind for each in during} - {each.test.kind for each in during if each.is_bad} - kinds
-    examples = {each.test.kind: each for each in shown}.values()
-    since = [each for each in own if each.round >= first and each.test.kind not in blind]
+    first, examples = min(each.round for each in shown), {each.test.kind: each for each in shown}.values()
+    since = [each for each in _like(shown, own) if each.round >= first]
     telling = [each for each in since if any(could_have_shown(each, bad) for bad in examples)]
     best: tuple[float, int] | None = None
     bad_before, before, largest_round = 0, 0, 2
@@ -122,9 +143,13 @@ def onset(shown: Sequence[Evidence], own: Sequence[Evidence]) -> datetime:
     return min(each.date for each in stretch if each.is_bad)
 
 
-def has_lapsed(run: Evidence, passed_in: dict[str, int]) -> bool:
+def has_lapsed(run: Evidence, last_passes: Mapping[str, Iterable[Evidence]]) -> bool:
     """Says whether each of a run's hosts has passed in a later round. Wide jobs seldom meet the same hosts again."""
-    return all(passed_in.get(host, 0) > run.round for host in run.hosts)
+
+    def makes_up_for_it(later: Evidence) -> bool:
+        return later.round > run.round and (later.test == run.test or could_have_shown(later, run))
+
+    return all(any(map(makes_up_for_it, last_passes[host])) for host in run.hosts)
 
 
 def has_one_off_slow_runs(evidence: Sequence[Evidence], answered: Collection[int]) -> bool:

@@ -19,13 +19,16 @@ _SAYS_NOTHING_OF_SPEED = re.compile("DEBUG|HOSTID|COMM_ID")
 _COMPARED = [name for name, option in OPTIONS.items() if option.compared]
 
 
+def variables_of(reading: Reading) -> frozenset[tuple[str, str]]:
+    return frozenset(each for each in reading.nccl_settings.items() if not _SAYS_NOTHING_OF_SPEED.search(each[0]))
+
+
 def likeness(reading: Reading) -> Hashable:
     """Runs that share this should be as fast as each other."""
     settings = reading.settings
     chosen = tuple(getattr(settings, name) for name in _COMPARED)
-    variables = frozenset(each for each in reading.nccl_settings.items() if not _SAYS_NOTHING_OF_SPEED.search(each[0]))
     hardware = reading.backend, reading.nodes, reading.gpu_models, tuple(sorted(reading.gpus.values()))
-    return reading.digest, hardware, reading.setup, chosen, settings.op, variables
+    return reading.digest, hardware, reading.setup, chosen, settings.op, variables_of(reading)
 
 
 def upper_quartile(values: Sequence[float]) -> float:
