@@ -2,7 +2,7 @@
 
 ORCH_NCCL_TESTS_SAMPLES=DIR python -m benchmarks.verdicts [FIRST_SEED [COUNT]]
 
-The diagnosis's thresholds were chosen on seeds under 6,000. The default ones had no part in that.
+The diagnosis was developed against seeds under 1,002,000. The default ones had no part in that.
 It exits with 1 if a target is missed.
 """
 
@@ -21,7 +21,7 @@ from tests.support.seeded_clusters import (
     score,
 )
 
-FIRST_SEED, COUNT = 1_000_000, 2000
+FIRST_SEED, COUNT = 2_000_000, 2000
 THROUGH_LOGS, MOST_JOBS_THROUGH_LOGS = 50, 300
 VERDICTS = ("healthy", "unclear", "faulty")
 

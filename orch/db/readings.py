@@ -26,6 +26,7 @@ _DATE = sa.func.coalesce(runs.c.measured_at, runs.c.created_at)
 class Reading(NamedTuple):
     run_id: int
     date: datetime
+    is_dated: bool  # False for a log that has only the time of its import
     folder: str  # of its log or its plan's file
     survey: int | None  # that it is a step of
     plan: str
@@ -105,6 +106,7 @@ def _reading(
     return Reading(
         run_id=row.id,
         date=row.measured_at or row.created_at,
+        is_dated=bool(row.measured_at),
         folder=row.plan_path.rpartition("/")[0],
         survey=survey,
         plan=row.name,

@@ -149,6 +149,19 @@ def test_a_node_that_the_newest_night_lacks_is_a_finding(nights):
     verdict(0, "--expect", 5)
 
 
+def test_a_night_on_half_of_the_expected_nodes_is_not_healthy(nights):
+    nights.add()
+    nights.add(hosts=HOSTS[:3])
+    assert verdict(3, "--expect", 6)["untested"] == HOSTS[3:]
+
+
+def test_a_night_that_starts_with_the_last_pair_of_the_one_before_is_a_new_one(tmp_path):
+    nights = Nights(tmp_path, is_dated=False)
+    nights.add(hosts=HOSTS[:3])
+    nights.add(hosts=HOSTS[1:3])
+    assert suspects("--expect", 3) == [("missing", "gpu1")]
+
+
 def test_of_nodes_that_left_together_all_are_named_or_none(nights):
     nights.add()
     nights.add(hosts=HOSTS[2:])

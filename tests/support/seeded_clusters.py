@@ -205,7 +205,8 @@ def readings_of(cluster, names):
     for run_id, (job, date) in enumerate(in_stored_order(cluster, names), 1):
         ranks = sum(job.gpus.values())
         yield Reading(
-            *(run_id, date, "logs", None, f"nccl-tests {job.collective}", f"{job.collective} {ranks}", job.collective),
+            *(run_id, date, cluster.dating != "none", "logs", None),
+            *(f"nccl-tests {job.collective}", f"{job.collective} {ranks}", job.collective),
             *(ranks, len(job.gpus), {names[n]: gpus for n, gpus in job.gpus.items()}, True, "H100", "nccl-tests"),
             None if job.times else "The test stopped after 0 rows, before its summary.",
             *(True, SETTINGS, {}, None, job.times, None),

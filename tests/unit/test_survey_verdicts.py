@@ -26,6 +26,7 @@ def reading(run_id, date, hosts, width, speed, survey=None, plan="nccl alltoall"
         *(
             run_id,
             date,
+            True,
             "",
             survey,
             plan,

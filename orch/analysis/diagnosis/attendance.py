@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from orch.analysis.diagnosis.evidence import Evidence, Hosts, by_host, grouped, one_name_each
+from orch.analysis.diagnosis.evidence import Evidence, Hosts, Test, by_host, grouped, one_name_each
 from orch.analysis.diagnosis.gpu_counts import Shortfall, shortfalls
 from orch.db.readings import SurveyRoll
 from orch.settings import Expected
@@ -25,6 +25,7 @@ class Attendance(NamedTuple):
     dead: dict[str, Sighting]  # with the first survey that found each dead
     left_out: dict[str, Sighting]  # of the newest round over the cluster, with where each was last seen
     left_out_since: dict[str, datetime]  # the first round that each of those missed
+    not_repeated: list[str]  # are expected, and were not among the few nodes whose tests were last repeated
     lacking: int  # how many more nodes are expected than are present or dead
     short: list[Shortfall]
     unvouched: list[str]  # are present, but have no run at a normal speed that their like have
@@ -46,25 +47,23 @@ def take_attendance(evidence: Sequence[Evidence], rolls: Sequence[SurveyRoll], e
     if asked and not expected:
         number, roll = asked[-1]
         expected, speaks_for_all = roll.settings.expect, not roll.settings.on
-        if not speaks_for_all:
+        if not speaks_for_all:  # as in a Slurm job, which expects only the nodes that it was given
             counted = {host for host in present if seen[host].round >= number}
     lacking = expected.nodes - len(counted) if expected else 0
     if expected and lacking <= 0 and speaks_for_all:  # the cluster is whole without them
         dead, left_out = {}, {}
+    judged = counted if expected and expected.gpus else present
     return Attendance(
-        expected,
-        sorted(present),
-        dead,
-        left_out,
-        {host: rounds[min(n for n in starts if n > last.round)][0].date for host, last in left_out.items()},
-        max(0, lacking - len(dead)),
-        [
-            each
-            for each in shortfalls(evidence, surveys, start, expected)
-            if each.host in (counted if expected and expected.gpus else present)
-        ],
-        sorted(_unvouched(current, present)),
-        current[0].date if current else None,
+        expected=expected,
+        present=sorted(present),
+        dead=dead,
+        left_out=left_out,
+        left_out_since={h: rounds[min(n for n in starts if n > last.round)][0].date for h, last in left_out.items()},
+        not_repeated=_not_repeated(rounds, surveys, start, present, seen) if expected else [],
+        lacking=max(0, lacking - len(dead)),
+        short=[each for each in shortfalls(evidence, surveys, start, expected) if each.host in judged],
+        unvouched=sorted(_unvouched(current, present)),
+        started=current[0].date if current else None,
     )
 
 
@@ -122,6 +121,31 @@ def _tests_most_again(sets: set[Hosts], earlier: set[Hosts]) -> bool:
     # A test of all pairs that is spread over days is done with its first node long before its last.
     goes_on = sets.isdisjoint(earlier) and max(partners.values(), default=0) == len(known) - 1 > 2
     return 2 * len(again) > len(known) and not goes_on
+
+
+def _not_repeated(
+    rounds: dict[int, list[Evidence]],
+    surveys: dict[int, SurveyRoll],
+    start: int,
+    present: set[str],
+    seen: dict[str, Sighting],
+) -> list[str]:
+    """Returns the nodes that are not in a later repeat of the cluster's tests on half of it or less.
+
+    Either they are all down, or only a part was to be tested. A repeat of what went badly is known to be the latter.
+    """
+    tested: set[tuple[Test, Hosts]] = set()
+    troubled: set[str] = set()
+    newest = start
+    for number, runs in rounds.items():
+        if number >= start:
+            small = [each for each in runs if len(each.hosts) <= 2]
+            sets = {each.hosts for each in small if (each.test, each.hosts) in tested}
+            if number not in surveys and 2 * sum(map(troubled.isdisjoint, sets)) > len(sets) > 1:
+                newest = number
+            tested.update((each.test, each.hosts) for each in small)
+            troubled.update(host for each in small if each.is_bad for host in each.hosts)
+    return sorted(host for host in present if seen[host].round < newest)
 
 
 def _sightings(

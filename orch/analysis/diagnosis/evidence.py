@@ -123,12 +123,12 @@ def weigh(readings: Iterable[Reading], tolerance_of: Callable[[Reading], float |
     kept = _with_one_name_each(kept)
     tests = _tests_of(kept)
     entrants = [
-        Entrant(each.run_id, each.date, each.survey, each.folder, tests[each.run_id], tuple(sorted(each.gpus)))
-        for each in kept.values()
+        Entrant(run_id, each.date, each.is_dated, each.survey, each.folder, tests[run_id], tuple(sorted(each.gpus)))
+        for run_id, each in kept.items()
     ]
     evidence = []
     for number, members in enumerate(rounds_of(entrants)):
-        for run_id, date, _, _, _, hosts in members:
+        for run_id, date, *_, hosts in members:
             reading = kept[run_id]
             least_speed = 1 - tolerance(reading)
             outcome, speed, can_blame = _judge(reading, speeds.get(run_id), least_speed)

@@ -103,6 +103,11 @@ def on_attendance(
             f"The newest tests left out {some_hosts(left_out)}, last seen on {moment(last)}. Test again, or say with "
             "--expect how many nodes there should be."
         )
+    if hosts := [host for host in attendance.not_repeated if host not in named]:
+        yield (
+            f"The newest tests took only a part of the cluster, and not {some_hosts(hosts)}. If they were meant to "
+            "take all, those nodes are down."
+        )
     uncertain = (each for each in attendance.short if not each.is_certain and each.host not in named)
     for (gpus, usual), short in grouped(uncertain, lambda each: (each.gpus, each.usual)).items():
         yield (

@@ -12,6 +12,7 @@ _LONGEST_ROUND = timedelta(hours=20)  # so that a steady stream of jobs has a ro
 class Entrant(NamedTuple):
     run_id: int
     date: datetime
+    is_dated: bool
     survey: int | None
     folder: str
     test: Hashable
@@ -42,7 +43,7 @@ def _starts_a_round(batch: Sequence[Entrant], current: Sequence[Entrant], tested
     first, last = batch[0], current[-1]
     if first.survey or last.survey or first.date - last.date > _PAUSE or first.date - current[0].date > _LONGEST_ROUND:
         return True
-    if len(batch) == 1 and len(first.hosts) > 2:  # a wide job that meets the same hosts again does so by chance
+    # A wide job meets the same hosts again by chance, and a script may run each test a few times before it goes on.
+    if len(batch) == 1 and first.is_dated and (len(first.hosts) > 2 or first.hosts == last.hosts):
         return False
-    # A script that runs each test a few times before it goes on to the next hosts is still in its round.
-    return any((each.test, each.hosts) in tested and each.hosts != last.hosts for each in batch)
+    return any((each.test, each.hosts) in tested for each in batch)

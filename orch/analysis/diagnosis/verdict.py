@@ -119,7 +119,7 @@ def examine(
         first_run_at=min((each.date for each in evidence), default=None),
         last_run_at=max((each.date for each in evidence), default=None),
         groups=blamed.divides[0].sides if blamed.divides else [],
-        untested=sorted([*unvouched, *left_out]),
+        untested=sorted({*unvouched, *left_out, *attendance.not_repeated} - named),
         unexplained=sorted(each.run_id for runs in (blamed.unexplained, *blamed.everywhere) for each in runs),
         normal=[Normal(notes.label(test, normals), gbps) for test, gbps in normals.items()],
         notes=[
