@@ -72,6 +72,8 @@ def place(
     ranks: int, settings: Settings, nodes: Sequence[Node], own_cluster: bool, dead: Sequence[Node] = ()
 ) -> Placement:
     """Refuses a request that the cluster could never meet, however long it waited. `dead` nodes may be excluded."""
+    if settings.expect and own_cluster:
+        raise PlacementError("--expect waits for nodes, and none can join orch's own Ray. Give a cluster's --address.")
     if not settings.expect:  # otherwise the named nodes may be yet to join
         require_live(settings.on, nodes)
         if not settings.was_accepted:

@@ -136,6 +136,11 @@ def test_only_like_runs_are_compared_and_a_suspect_comes_with_its_throttling():
     assert cli_json("diagnose", "--tolerance", "60%")[0]["verdict"] == "healthy"
 
 
+def test_a_survey_without_a_cluster_is_refused():
+    for options in (("--backend", "cpu"), ("--backend", "cpu", "--expect", 2)):
+        assert "--address" in cli("survey", *options, status=2).stderr and not orch.runs()
+
+
 @given(st.lists(st.sampled_from([1, 8]), min_size=2, max_size=12), st.booleans(), st.data())
 def test_a_surveys_rounds_share_no_node_and_cover_every_pair(gpus, quick, data):
     room = {f"n{number:02}": count for number, count in enumerate(gpus)}
