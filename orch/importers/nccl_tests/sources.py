@@ -25,7 +25,8 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"B
 _UNPACKING_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error, tarfile.TarError, zipfile.BadZipFile, RuntimeError)
 _DEBUG_MARK = re.compile(r"NCCL (?:INFO|TRACE) ")
 # A debug line can land in the middle of one of the test's own, and a few state a version or a setting.
-_WORTH_KEEPING = re.compile(r"#|\.\d+\s+\d+\.\d|\d\s+\d+\s+[a-z]\w+\d*\s+(?:[a-z]+\s+)?-?\d|version|by environment")
+_WORTH_KEEPING = re.compile(r"#|\.\d+\s+\d+\.\d|\d\s+\d+\s+[a-z]\w+\s+(?:[a-z]+\s+)?-?\d|version|by environment")
+_LONGEST_SEARCH = 4000  # no more of a line is ever read
 _MESSAGE_KEYS = ("log", "message", "MESSAGE", "msg", "textPayload")
 _TIME_KEYS = ("time", "timestamp", "@timestamp")
 
@@ -150,7 +151,7 @@ class _Unpacker:
             self.require_room_for(len(line))
             self._bytes_left -= len(line)
             mark = _DEBUG_MARK.search(line)
-            is_needless = mark and follows_debug and not _WORTH_KEEPING.search(line)
+            is_needless = mark and follows_debug and not _WORTH_KEEPING.search(line, 0, _LONGEST_SEARCH)
             follows_debug = bool(mark)
             kept.write("\n" if is_needless else _unwrapped(line))
             if kept.tell() > MAX_KEPT_CHARACTERS:
