@@ -11,12 +11,13 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from orch.analysis.comparison import compare as compare
+    from orch.communicator.communicator import Communicator as Communicator
+    from orch.communicator.communicator import unique_id as unique_id
+    from orch.communicator.execution import execute as execute
     from orch.db.history import runs as runs
+    from orch.dispatch.context import dispatch as dispatch
+    from orch.dispatch.results import Tuning as Tuning
     from orch.errors import OrchError as OrchError
-    from orch.library.communicator import Communicator as Communicator
-    from orch.library.communicator import unique_id as unique_id
-    from orch.library.dispatching import dispatch as dispatch
-    from orch.library.execution import execute as execute
     from orch.loading.naming import check as check
     from orch.loading.naming import load as load
     from orch.orchestrator.api import cancel as cancel
@@ -34,11 +35,10 @@ if TYPE_CHECKING:
     from orch.tracing.events import Event as Event
     from orch.tracing.events import subscribe as subscribe
     from orch.tracing.nvtx import annotate as annotate
-    from orch.tuning.results import Tuning as Tuning
 
 _MODULES = {
     "Builder": "plans.builder.authoring",
-    "Communicator": "library.communicator",
+    "Communicator": "communicator.communicator",
     "Event": "tracing.events",
     "Finding": "records",
     "OrchError": "errors",
@@ -52,18 +52,22 @@ _MODULES = {
     "cancel": "orchestrator.api",
     "check": "loading.naming",
     "compare": "analysis.comparison",
-    "dispatch": "library.dispatching",
-    "execute": "library.execution",
+    "dispatch": "dispatch.context",
+    "execute": "communicator.execution",
     "load": "loading.naming",
     "new_plan": "plans.algorithms",
     "runs": "db.history",
     "submit": "orchestrator.api",
     "subscribe": "tracing.events",
     "tune": "orchestrator.api",
-    "unique_id": "library.communicator",
+    "unique_id": "communicator.communicator",
     "wait": "orchestrator.api",
 }
 __all__ = list(_MODULES)
+
+# A package's first import binds its name here. Doing that now leaves the name `dispatch` to the function for good.
+import_module("orch.dispatch")
+del globals()["dispatch"]
 
 
 def __getattr__(name: str) -> Any:

@@ -41,6 +41,10 @@ class FaultError(ResourceError):
     """An agent, a node or the link between them was lost. Only this kind of failure is worth a retry."""
 
 
+class CollectiveError(FaultError, RuntimeError):
+    """A job's call timed out, lost a peer or differed from its peers'. PyTorch's own are `RuntimeError`s too."""
+
+
 class NodeLeftError(FaultError):
     """A node was lost before the run had begun on it, which costs the run no retry."""
 

@@ -12,7 +12,6 @@ from orch.tracing.events import Event
 class Outcome(Struct, frozen=True):
     """Of a search."""
 
-    setting: str
     trials: list[Trial]
 
 

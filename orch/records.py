@@ -211,6 +211,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     candidate: str
     size_bytes: Annotated[int, Meta(gt=0)]
     time_us: Annotated[float, Meta(gt=0, le=sys.float_info.max)] | None = None  # a NaN would win every ranking
+    ordinary_time_us: Annotated[float, Meta(gt=0, le=sys.float_info.max)] | None = None
     status: Literal["ok", "wrong", "unsupported", "failed"]
     best_so_far: bool = False
     reason: str | None = None

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import HealthCheck, settings
 
+from orch.environment import environment
 from orch.runtime.nvml import visible_gpu_count
 from tests.support.in_process import KEEP_STREAMS_CONCURRENT
 from tests.support.programs import require
@@ -30,6 +31,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "cluster" not in item.path.parts)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test without the marker never sees a GPU, so that it does the same on every machine."""
+    with environment({} if item.get_closest_marker("gpu") else {"CUDA_VISIBLE_DEVICES": ""}):
+        return (yield)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (visible_gpu_count() and find_spec("cupy")):
         pytest.skip("needs an NVIDIA GPU and CuPy")
@@ -41,8 +49,6 @@ def pytest_runtest_setup(item):
 def start_cuda():
     """With settings for this process alone: loading all of NCCL and PyTorch eagerly would slow each child's start."""
     import cupy
-
-    from orch.environment import environment
 
     with environment(KEEP_STREAMS_CONCURRENT):
         cupy.cuda.runtime.free(0)

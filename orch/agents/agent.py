@@ -3,14 +3,16 @@
 import copy
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from orch import progress
 from orch.agents.cpu_backend import CpuBackend
-from orch.agents.measure import Measurement, measure
+from orch.agents.measure import Measurement, measure, time_again
 from orch.agents.observers import Observers
 from orch.agents.stamp_reading import read_stamps, typical
 from orch.agents.telemetry import Sampler
+from orch.errors import OutOfMemoryError
 from orch.plans.layout import Layout
 from orch.plans.lowering.program import Program
 from orch.records import AgentInfo, NcclDefaults, Telemetry
@@ -83,8 +85,10 @@ class Agent:
         programs = ((self._programs[digest], size, geometry) for digest, size, geometry in work)
         self.backend.compile_ahead([(p, Layout.of(p.plan, size), geometry) for p, size, geometry in programs], dtype)
 
-    def measure(self, digest: str, size: int, settings: Settings, deadline_s: float) -> Measurement:
-        """`deadline_s` bounds each wait inside a kernel."""
+    def measure(
+        self, digest: str, size: int, settings: Settings, deadline_s: float, times_copies: bool = False
+    ) -> Measurement:
+        """`deadline_s` bounds each wait inside a kernel. `times_copies` adds the time of a call on ordinary tensors."""
         program = self._programs[digest]
         layout = Layout.of(program.plan, size)
         bench: Any
@@ -92,7 +96,8 @@ class Agent:
         span = events.span(events.SIZE_DOMAIN, f"size {format_size(size)}", size_bytes=size)
         if program.plan.nccl:
             with span:
-                return self._measure_nccl(program, layout, settings)
+                measurement = self._measure_nccl(program, layout, settings)
+            return measurement._replace(ordinary_time_us=None if measurement.wrong else measurement.time_us)
         with (
             span,
             self.backend.bench(program, layout, settings.dtype, settings.geometry, deadline_s) as bench,
@@ -100,6 +105,9 @@ class Agent:
             means = "an NCCL exchange" if self.backend.gpu else "an exchange"
             measurement = measure(bench, settings, self._transport, f" with {means}" * bool(program.exchanges))
             measurement = measurement._replace(crossing_bytes=program.crossing_chunks * bench.chunk_bytes)
+            if times_copies and self.backend.gpu and not measurement.wrong:
+                ordinary_time_us = self._time_on_ordinary_tensors(program, bench, measurement, settings)
+                measurement = measurement._replace(ordinary_time_us=ordinary_time_us)
             if settings.trace and not measurement.wrong:
                 progress.advance("the traced launches")
                 stamps = typical(self.backend.record_stamps(bench), self._transport)
@@ -110,6 +118,16 @@ class Agent:
             if settings.baseline and self._with_nccl and not measurement.wrong:
                 measurement = measurement._replace(nccl=self._measure_nccl(program, layout, settings, bench))
         return measurement
+
+    def _time_on_ordinary_tensors(
+        self, program: Program, bench: Any, measurement: Measurement, settings: Settings
+    ) -> float | None:
+        """Returns None if there is no memory for the tensors."""
+        if not program.reached_by_peers:
+            return measurement.time_us
+        with suppress(OutOfMemoryError), bench.through_copies(program.reached_by_peers):
+            return time_again(bench, measurement, settings.apart, self._transport)
+        return None
 
     def _measure_nccl(self, program: Program, layout: Layout, settings: Settings, beside: Any = None) -> Measurement:
         assert not isinstance(self.backend, CpuBackend)

@@ -64,6 +64,7 @@ class Measurement(NamedTuple):
     nccl: "Measurement | None" = None
     trace: AgentTrace | None = None  # unlike the rest, this agent's own
     used: NcclChoice | None = None  # by NCCL's own collective
+    ordinary_time_us: float | None = None  # with the copies that tensors need if peers cannot reach them
 
     @property
     def slowest_us(self) -> list[float]:
@@ -101,6 +102,14 @@ def measure(bench: Bench, settings: Settings, transport: Transport, of_what: str
         samples = min(SAMPLES, max(_FEWEST_SAMPLES, _TOTAL_MICROSECONDS // (launches * microseconds)))
     samples_us = all_gather(transport, timed("measure", launches, samples))
     return next(verdicts) or Measurement(samples_us, launches, bench.threads)
+
+
+def time_again(bench: Bench, like: Measurement, apart: bool, transport: Transport) -> float:
+    """Times what is now on the bench with as many launches as an earlier measurement had."""
+    progress.advance("a timed launch with copies")
+    with events.span("launch", "measure", size_bytes=bench.layout.size):
+        samples_us = bench.time(like.launches_per_sample, len(like.samples_us[0]), apart)
+    return like._replace(samples_us=all_gather(transport, samples_us)).time_us
 
 
 def _verdicts(bench: Bench, transport: Transport, of_what: str) -> Iterator[Measurement | None]:

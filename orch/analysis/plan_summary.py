@@ -116,7 +116,8 @@ def describe_op(op: Op) -> str:
     if isinstance(op, Transfer):
         joiner = " + " if op.reduction == "sum" else f" {op.reduction} "
         moves = (
-            f"{listed(sources, chunks, joiner)} -> {listed(destinations, chunks, ' ')}"
+            f"{listed(tuple(sources[j] for j in op.add_order) or sources, chunks, joiner)} -> "
+            f"{listed(destinations, chunks, ' ')}"
             for sources, destinations, chunks in op.moves
         )
         share = "" if op.share == WHOLE else f" (share {op.share.position} of {op.share.blocks})"

@@ -23,6 +23,7 @@ _COMMANDS = {
     "prune": "prune",
     "tune": "tune",
     "best": "tune",
+    "build-nccl-tuner": "tune",
     "trace": "tracing",
     "explain": "tracing",
     "up": "service",

@@ -21,7 +21,8 @@ def store_plan(database: Database, connection: sa.Connection, plan: Subject | Pl
     values = {"digest": plan.digest, "name": plan.name, "collective": plan.collective, "ranks": plan.ranks}
     source = zlib.compress(plan.source)
     connection.execute(database.insert_if_new(tables.plans).values(**values, source=source))
-    if isinstance(plan, Plan) and plan.has_source_lines:  # they move when a comment is added, and the digest stays
+    # Source lines move when a comment is added, and an earlier copy may not record being a built-in. The digest stays.
+    if isinstance(plan, Plan) and (plan.has_source_lines or plan.built_in):
         stored = tables.plans.c
         connection.execute(
             tables.plans.update().where(stored.digest == plan.digest, stored.source != source).values(source=source)
@@ -69,9 +70,10 @@ def store_agents(
 
 def store_trials(connection: sa.Connection, conditions: TrialConditions, measured: Sequence[Trial]) -> None:
     """Each replaces the earlier trial of its candidate and size."""
-    trials = tables.trials
+    trials, (setting, software) = tables.trials, conditions
+    shared = {"setting": str(setting), "setting_record": msgspec.to_builtins(setting), "backend": setting.backend}
     for trial in measured:
-        row = msgspec.to_builtins(trial) | conditions._asdict()
+        row = msgspec.to_builtins(trial) | shared | {"software": software}
         del row["best_so_far"]
         connection.execute(trials.delete().where(*(trials.c[name] == row[name] for name in _TRIAL_IDENTITY)))
         connection.execute(trials.insert().values(**row, measured_at=datetime.now(UTC)))

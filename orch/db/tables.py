@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-REVISION = "0004"
+REVISION = "0005"
 metadata = sa.MetaData()
 
 
@@ -138,7 +138,7 @@ trials = sa.Table(
     "trials",
     metadata,
     sa.Column("id", sa.Integer, primary_key=True),
-    sa.Column("setting", AnyText, nullable=False),  # the hardware and placement
+    sa.Column("setting", AnyText, nullable=False),  # `setting_record` as text, by which trials are found
     sa.Column("software", AnyText, nullable=False),
     sa.Column("plan_digest", sa.String(64), sa.ForeignKey("plans.digest"), nullable=False, index=True),
     sa.Column("dtype", sa.String(16), nullable=False),
@@ -154,6 +154,8 @@ trials = sa.Table(
     sa.Column("measured_at", UtcTime, nullable=False),
     sa.Column("backend", sa.String(16), nullable=False, server_default="cuda"),
     *_used_by_nccl(),
+    sa.Column("setting_record", sa.JSON),  # the hardware and placement
+    sa.Column("ordinary_time_us", sa.Double),
 )
 
 nccl_defaults = sa.Table(

@@ -9,17 +9,22 @@ import sqlalchemy as sa
 from orch.db.database import LARGEST_INTEGER, Database, records
 from orch.db.history import plan_source
 from orch.db.tables import nccl_defaults, plans, trials
+from orch.dispatch.nccl_tuner import TunedNccl, nccl_winners
+from orch.dispatch.results import Tuning
+from orch.dispatch.setting import Setting
+from orch.plans.algorithms import algo_in_name
 from orch.plans.ir import Plan
-from orch.plans.nccl import PAIRS
+from orch.plans.nccl import PAIRS, parse_stored
 from orch.records import NcclDefaults, Trial
-from orch.tuning.nccl_tuner import TunedNccl, nccl_winners
-from orch.tuning.results import Tuning
 
 _ADVICE = "'orch tune --fresh' measures it again"
+_TRIAL_COLUMNS = [trials.c[name] for name in Trial.__struct_fields__ if name in trials.c]
 
 
-def stored_trials(database: Database, setting: str, digests: Iterable[str], software: str | None = None) -> list[Trial]:
-    query = trials.select().where(trials.c.setting == setting, trials.c.plan_digest.in_(list(digests)))
+def stored_trials(
+    database: Database, setting: Setting, digests: Iterable[str], software: str | None = None
+) -> list[Trial]:
+    query = sa.select(*_TRIAL_COLUMNS).where(trials.c.setting == str(setting), trials.c.plan_digest.in_(list(digests)))
     with database.reading("A tuning trial", _ADVICE) as connection:
         rows = records(connection, query if software is None else query.where(trials.c.software == software))
         return msgspec.convert(rows, list[Trial])
@@ -27,26 +32,32 @@ def stored_trials(database: Database, setting: str, digests: Iterable[str], soft
 
 def stored_tunings(database: Database, collective: str, ranks: int | None) -> list[Tuning]:
     """One for each setting, the most recently tuned first. Unlike settings are never mixed."""
-    columns = (trials.c[name] for name in ("backend", "setting", *Trial.__struct_fields__) if name in trials.c)
-    query = sa.select(*columns, plans.c.ranks).join_from(trials, plans).where(plans.c.collective == collective)
+    query = sa.select(*_TRIAL_COLUMNS, trials.c.setting, plans.c.ranks).join_from(trials, plans)
+    query = query.where(plans.c.collective == collective)
+    one_of_each = trials.c.id.in_(sa.select(sa.func.max(trials.c.id)).group_by(trials.c.setting))
     if ranks is not None:
         query = query.where(plans.c.ranks == max(0, min(ranks, LARGEST_INTEGER)))
     with database.reading("A tuning trial", _ADVICE) as connection:
         rows = records(connection, query.order_by(trials.c.measured_at.desc()))
         stored = msgspec.convert(rows, list[Trial])
+        described = connection.execute(sa.select(trials.c.setting, trials.c.setting_record).where(one_of_each))
+        settings = msgspec.convert({row[0]: row[1] for row in described}, dict[str, Setting])
     by_setting = defaultdict(list)
     for row, trial in zip(rows, stored, strict=True):
-        by_setting[row["setting"], row["ranks"], row["backend"]].append(trial)
+        by_setting[row["setting"], row["ranks"]].append(trial)
     return [
-        Tuning(collective, count, setting, found, lambda digest: plan_source(database, digest), backend)
-        for (setting, count, backend), found in by_setting.items()
+        Tuning(collective, count, settings[setting], found, lambda digest: plan_source(database, digest))
+        for (setting, count), found in by_setting.items()
     ]
 
 
 def was_tuned_in_another_form(database: Database, plan: Plan) -> bool:
+    """A built-in is no earlier form of a user's plan with its name, nor the other way round."""
     namesakes = plans.c.name == plan.name, plans.c.digest != plan.digest
     with database.reading("A tuning trial", _ADVICE) as connection:
-        return connection.scalar(sa.select(trials.c.plan_digest).join(plans).where(*namesakes).limit(1)) is not None
+        digests = list(connection.scalars(sa.select(trials.c.plan_digest).join(plans).where(*namesakes).distinct()))
+    tuned = (parse_stored(plan_source(database, digest), "a tuned plan") for digest in digests)
+    return any(algo_in_name(other) == algo_in_name(plan) for other in tuned)
 
 
 def stored_nccl_tunings(database: Database, collective: str | None, ranks: int | None) -> list[TunedNccl]:
@@ -58,6 +69,6 @@ def stored_nccl_tunings(database: Database, collective: str | None, ranks: int |
     tunings = [each for name in names for each in stored_tunings(database, name, ranks) if nccl_winners(each)]
     newest: dict[tuple[int, int], TunedNccl] = {}
     for setting, defaults in recorded:
-        if own := [tuning for tuning in tunings if tuning.setting == setting]:
+        if own := [tuning for tuning in tunings if str(tuning.setting) == setting]:
             newest.setdefault((defaults.nodes, defaults.ranks), TunedNccl(setting, defaults, own))
     return list(newest.values())

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from orch.dispatch.setting import Setting
 from orch.records import Result
 
 Samples = Sequence[Sequence[float]]  # microseconds, by agent
@@ -49,6 +50,5 @@ class PackedTrace(NamedTuple):
 
 
 class TrialConditions(NamedTuple):
-    backend: str
-    setting: str  # the hardware and placement
+    setting: Setting
     software: str

@@ -12,7 +12,7 @@ from cupy.cuda import nvrtc
 from orch import progress
 from orch.errors import ResourceError
 from orch.extras import install_advice, this_machine
-from orch.home import orch_home
+from orch.home import orch_home, private_folder
 from orch.tracing import events
 
 _logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def compile_cubin(source: str, architecture: str) -> bytes:
     key = hashlib.sha256(repr((source, _headers(), nvrtc.getVersion(), options)).encode()).hexdigest()
     cached = orch_home() / "kernels" / f"{key}.cubin"
     try:
-        cached.parent.mkdir(parents=True, exist_ok=True)
+        private_folder("kernels")
         # Agents often want the same kernel at once: one compiles, and the rename publishes it whole.
         with (
             filelock.FileLock(cached.with_suffix(".lock")),

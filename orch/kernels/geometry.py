@@ -19,6 +19,14 @@ class Fit(IntEnum):
     MISALIGNED = 2
 
 
+class CheckedBy(IntEnum):
+    """Which block of a launch swaps the call's signature with its peers."""
+
+    NOBODY = 0
+    SPARE_BLOCK = 1  # one more than the plan has, so that the data waits for nothing
+    LAST_BLOCK = 2  # the plan's own, where another would make two blocks share a multiprocessor
+
+
 def resident_threads(wanted: int, blocks: int, multiprocessors: int) -> int:
     """Blocks wait for each other, so all must be resident at once. Shrinks them until they are."""
     fitting = THREADS_PER_MULTIPROCESSOR // max(1, ceil_div(blocks, multiprocessors)) // WARP * WARP
@@ -50,7 +58,13 @@ def longest_granule(threads: int, split: int) -> int:
     return (threads & -threads) // 4 if split > 1 else 1
 
 
+def slice_units(chunk_bytes: int, longest: int, split: int) -> tuple[int, int]:
+    """Returns the units in one slice of a chunk, with their padding, and those in a granule."""
+    units = ceil_div(chunk_bytes, UNIT * split)
+    granule = min(longest, max(units & -units, granule_worth_padding(units)))
+    return round_up(units, granule), granule
+
+
 def slice_layout(layout: Layout, threads: int, split: int) -> Slicing:
-    units = ceil_div(layout.chunk_bytes, UNIT * split)
-    granule = min(longest_granule(threads, split), max(units & -units, granule_worth_padding(units)))
-    return Slicing(replace(layout, chunk_bytes=round_up(units, granule) * UNIT * split), granule)
+    units, granule = slice_units(layout.chunk_bytes, longest_granule(threads, split), split)
+    return Slicing(replace(layout, chunk_bytes=units * UNIT * split), granule)

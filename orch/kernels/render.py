@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from orch.dtypes import DataType
 from orch.errors import PlanError
 from orch.kernels.bodies import lay_out
-from orch.kernels.geometry import Fit
+from orch.kernels.geometry import CheckedBy, Fit
 from orch.kernels.steps import STAMP, StepMaker
 from orch.kernels.table import MOST_SLOTS_IN_ARGUMENTS, Formula, Formulas, Slot, stack_rows
 from orch.kernels.workspace import number_counters
@@ -20,6 +20,7 @@ from orch.plans.lowering.program import Program
 from orch.plans.lowering.stamping import agent_blocks
 
 KERNEL_NAME = "orch_plan"
+GUARDS_SOURCE = '#include "guards.cuh"\n'
 CLOCK_SOURCE = (
     '#include "types.cuh"\nextern "C" __global__ void read_clock(u64* now) { *now = device_nanoseconds(); }\n'
 )
@@ -37,6 +38,7 @@ class Variant(NamedTuple):
     split: int = 1
     fit: Fit = Fit.EVEN
     traced: bool = False
+    checked_by: CheckedBy = CheckedBy.NOBODY
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ def render(program: Program, agent: int, variant: Variant) -> Kernel:
     rows_in_arguments = widest if widest * stacked.shape[1] <= MOST_SLOTS_IN_ARGUMENTS else 0
     reaches_peers = len(program.topology.island_agents(agent)) > 1
     constants = {
+        "int RANKS": program.plan.ranks,
         "int THREADS": variant.threads,
         "int SPLIT": variant.split,
         "int PACKET_WORDS": PACKET_DATA_BYTES[variant.packet] // 4 if Buffer.PACKETS in buffers else 2,
@@ -85,6 +88,7 @@ def render(program: Program, agent: int, variant: Variant) -> Kernel:
         '#include "types.cuh"',
         f"constexpr Type TYPE = Type::{variant.dtype.carrier.name};",
         f"constexpr Fit FIT = Fit::{variant.fit.name.lower()};",
+        f"constexpr CheckedBy CHECKED_BY = CheckedBy::{variant.checked_by.name.lower()};",
         *(f"constexpr {name} = {str(value).lower()};" for name, value in constants.items()),
         '#include "moves.cuh"',
         *(['#include "stamps.cuh"'] if variant.traced else []),
@@ -92,6 +96,7 @@ def render(program: Program, agent: int, variant: Variant) -> Kernel:
         # The bound holds a thread to 64 registers, on which the choice of block size relies.
         'extern "C" __global__ __launch_bounds__(1024, 1)',
         f"void {KERNEL_NAME}(const __grid_constant__ Arguments args) {{",
+        "  if (checks_the_call<CheckedBy::spare_block>(args)) return run_spare_block(args.check);",
         "  Frame frame = begin(args);",
         *(["  u32 stamped = 0;", f"  {STAMP}"] if variant.traced else []),
         *(textwrap.indent(code, "  ") for code in _one_of(list(numbers))),

@@ -46,7 +46,7 @@ class _Place(NamedTuple):
 
 class StepMaker:
     def __init__(self, formulas: Formulas, program: Program, split: int, traced: bool) -> None:
-        self._ranks, self._fenced_ops, self._spares = program.plan.ranks, program.safeguards.fenced_ops, program.spares
+        self._fenced_ops, self._spares = program.safeguards.fenced_ops, program.spares
         self._formulas, self._split, self._traced = formulas, split, traced
 
     def steps(self, block: Block) -> list[Step | Loop]:
@@ -126,11 +126,10 @@ class StepMaker:
         packed_in, packed_out = (sum(map(_is_packed, side)) for side in (move.sources, move.destinations))
         counts = packed_in, len(move.sources) - packed_in, len(move.destinations) - packed_out, packed_out
         packets = "verbatim" if not op.waits_for_packets else "fenced" if op.name in self._fenced_ops else "awaited"
-        reduction, divisor = arithmetic_of(op, move, self._ranks)
+        reduction, scales, divides = arithmetic_of(op, move)
+        arithmetic = f"Arithmetic<Reduction::{reduction}, {_flag(scales)}, {_flag(divides)}>"
         alternates = _flag(any(map(self._formulas.alternates, move.operands)))
-        return (
-            f"Shape<{', '.join(map(str, counts))}, Reduction::{reduction}, Packets::{packets}, {divisor}, {alternates}>"
-        )
+        return f"Shape<{', '.join(map(str, counts))}, {arithmetic}, Packets::{packets}, {alternates}>"
 
 
 def _is_packed(operand: Operand) -> bool:

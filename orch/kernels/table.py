@@ -5,7 +5,9 @@ the first load waits for nothing. Longer ones are a table in device memory, whic
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import pairwise
+from struct import Struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,19 +23,6 @@ ENTRY = np.dtype([("bias", "i8"), ("numerator", "i8"), ("denominator", "u4"), ("
 MOST_SLOTS_IN_ARGUMENTS = 1024  # several times more cost a launch as much as the table's round trip
 _ENDLESS = 1 << 62  # the real bytes of a buffer that orch owns, which has no padding
 _IN_DOUBLE_SCRATCH = -(1 << 63)
-
-
-def arguments_layout(values: int) -> np.dtype[Any]:
-    """`Arguments` in frame.cuh."""
-    return np.dtype(
-        [
-            *((name, "u8") for name in ("stamps", "stamps_per_block", "counters", "faults")),
-            *((name, "u4") for name in ("deadline", "first_row")),
-            *((name, "u8") for name in ("table", "units", "part_bytes", "launches", "aborted", "half_bytes")),
-            *((name, "u4") for name in ("granule_shift", "overlap")),
-            ("values", "i8", (values,)),
-        ]
-    )
 
 
 class Formula(NamedTuple):
@@ -121,7 +110,44 @@ def build_table(formulas: NDArray[np.int64], workspace: WorkspaceMap, addresses:
     return table
 
 
-def resolve(table: NDArray[Any], bases: Sequence[int], units: int, part_bytes: int) -> NDArray[np.int64]:
-    scaled = units * table["numerator"] // table["denominator"] + np.int64(part_bytes) * table["parts"]
-    slots: NDArray[np.int64] = np.array(bases, np.int64)[table["base"]] + table["bias"] + scaled
-    return slots
+def entries_of_bases(count: int) -> NDArray[Any]:
+    """A kernel that resolves its own table gets the bases themselves as its arguments."""
+    entries = np.zeros(count, ENTRY)
+    entries["denominator"], entries["base"] = 1, range(count)
+    return entries
+
+
+class ResolvedRows:
+    """Resolves a launch's rows into the kernel's arguments.
+
+    Between two launches, a NumPy call costs as much as a loop over a hundred slots. Most slots depend on the size, and
+    only some dozens on a pointer.
+    """
+
+    def __init__(
+        self, entries: NDArray[Any], pointer_of_base: Sequence[int], pointers: int, values: NDArray[np.int64]
+    ) -> None:
+        """`pointer_of_base` says where each of the entries' bases, from base 1 on, is among a launch's pointers."""
+        entries = entries.ravel()
+        self._values, self._slots = values[: len(entries)], values.data.cast("B").cast("q")
+        uses = np.array([-1, *pointer_of_base])[entries["base"], None] == np.arange(pointers)
+        self._users = [(pointer, np.flatnonzero(uses[:, pointer]).tolist()) for pointer in pointer_of_base]
+        # Only a block's share has a denominator, and it has no other term. So all the terms can be divided together.
+        self._terms = np.column_stack([entries["bias"], entries["numerator"], entries["parts"], uses])
+        self._denominators, self._factors = entries["denominator"].astype(np.int64), np.ones(3 + pointers, np.int64)
+        self._set_factors = partial(Struct(f"{2 + pointers}q").pack_into, self._factors.data.cast("B"), 8)
+        self._pointers: Sequence[int] = ()
+
+    def resolve(self, units: int, part_bytes: int, pointers: Sequence[int]) -> None:
+        self._set_factors(units, part_bytes, *pointers)
+        np.floor_divide(self._terms.dot(self._factors), self._denominators, self._values)
+        self._pointers = pointers
+
+    def move(self, pointers: Sequence[int]) -> None:
+        """Changes the pointers of rows that have been resolved."""
+        slots, earlier = self._slots, self._pointers
+        for pointer, places in self._users:
+            if step := pointers[pointer] - earlier[pointer]:
+                for place in places:
+                    slots[place] += step
+        self._pointers = pointers

@@ -1,6 +1,7 @@
 """The memory that an executor keeps for each rank: counters, padded copies, staging and scratch."""
 
 from collections import Counter as Tally
+from collections.abc import Iterator
 from enum import IntEnum
 from itertools import accumulate
 
@@ -73,9 +74,10 @@ class WorkspaceMap:
             offsets[-1] + (self.half_bytes if half else 0) for offsets, half in zip(self.offsets, halves, strict=True)
         ]
 
-    def initial_counters(self, rank: int) -> NDArray[np.uint64]:
-        own = [counter for counter in self._counters if counter.owner == rank]
-        words = np.zeros((len(own), self._split, COUNTER_BYTES // 8), np.uint64)
-        for counter in own:
-            words[self._counters[counter], :, 0] = self._plan.initial_count(counter)
-        return words
+    def initial_counters(self, rank: int) -> Iterator[tuple[int, NDArray[np.uint64]]]:
+        """Yields the offset and the words of each counter that does not start at zero. No peer adds to those."""
+        for counter, number in self._counters.items():
+            if counter.owner == rank and (count := self._plan.initial_count(counter)):
+                words = np.zeros((self._split, COUNTER_BYTES // 8), np.uint64)
+                words[:, 0] = count
+                yield number * words.nbytes, words

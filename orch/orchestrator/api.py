@@ -6,6 +6,7 @@ from typing import Any
 from orch.db.database import Database
 from orch.db.history import RunLike, find_run_id
 from orch.db.location import Location
+from orch.dispatch.results import Tuning
 from orch.errors import UsageError
 from orch.loading.choices import PlanChoices
 from orch.loading.naming import PlanLike
@@ -16,7 +17,6 @@ from orch.orchestrator.work.collective_run import run_of
 from orch.orchestrator.work.search import make_searches, make_space, require_use_of_params, resolve_target
 from orch.records import Run
 from orch.settings import as_list, check_tags, make_settings
-from orch.tuning.results import Tuning
 
 
 def submit(

@@ -15,10 +15,13 @@ class Apart(StrEnum):
     NO_ACCESS = "their GPUs have no peer access"
     NO_ATOMICS = "their link has no atomics, which signals need"
     HIDDEN = (
-        "a peer's GPU is hidden from this process, and CUDA IPC failed without it. "
+        "a peer's GPU is hidden from this process, and NVML cannot say whether their link has atomics. "
         "List all the node's GPUs in CUDA_VISIBLE_DEVICES, and choose one with `device`"
     )
-    NO_IPC = "CUDA IPC failed between them. Containers need the host's IPC and process namespaces"
+    NO_IPC = (
+        "CUDA IPC failed between them. Containers need the host's IPC and process namespaces, and some drivers need "
+        "all the node's GPUs in CUDA_VISIBLE_DEVICES"
+    )
     FAULTY = "a test read, write or signal between their GPUs was lost. Check the IOMMU and PCIe ACS settings"
 
 
@@ -34,7 +37,7 @@ class Member(NamedTuple):
 
 
 class Link(NamedTuple):
-    """What CUDA says of another GPU that this process can see."""
+    """What CUDA or NVML says of the link to another GPU."""
 
     has_access: bool
     has_atomics: bool
@@ -55,21 +58,23 @@ def declines_peers(environment: Mapping[str, str]) -> bool:
 
 
 def ruled_out(own: Member, peer: Member, link: Link | None) -> Apart | None:
-    """`link` is None for a GPU that this process cannot see. Its memory may still be mapped."""
+    """`link` is None if nothing is known of it. A test cannot show that atomics are safe, so it is then not used."""
     if own.declines_peers or peer.declines_peers:
         return Apart.DISABLED
     if own.uuid == peer.uuid:
         return None
     if own.is_mig or peer.is_mig:
         return Apart.MIG
-    if link and not all(link):
+    if link is None:
+        return Apart.HIDDEN
+    if not all(link):
         return Apart.NO_ATOMICS if link.has_access else Apart.NO_ACCESS
     return None
 
 
-def found_wanting(own: Member, peer: Member, link: Link | None, probe: Probe) -> Apart | None:
+def found_wanting(probe: Probe) -> Apart | None:
     if not probe.mapped:
-        return Apart.NO_IPC if link or own.uuid == peer.uuid else Apart.HIDDEN
+        return Apart.NO_IPC
     return None if all(probe) else Apart.FAULTY
 
 

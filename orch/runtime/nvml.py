@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from orch.errors import ResourceError
 from orch.records import Gpu
+from orch.runtime.hardware import Link
 
 
 @contextmanager
@@ -53,3 +54,14 @@ def completed(gpu: Gpu) -> Gpu:
         gpu = replace(gpu, model=pynvml.nvmlDeviceGetName(handle))
         gpu = replace(gpu, memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handle).total)
     return gpu
+
+
+def link_between(own_uuid: str, peer_uuid: str) -> Link | None:
+    """Asks NVML, which sees the GPUs that CUDA_VISIBLE_DEVICES hides. It returns None if NVML cannot tell."""
+    capabilities = pynvml.NVML_P2P_CAPS_INDEX_WRITE, pynvml.NVML_P2P_CAPS_INDEX_ATOMICS
+    with suppress(pynvml.NVMLError), nvml_opened():
+        own, peer = map(pynvml.nvmlDeviceGetHandleByUUID, (own_uuid, peer_uuid))
+        return Link(
+            *(pynvml.nvmlDeviceGetP2PStatus(own, peer, each) == pynvml.NVML_P2P_STATUS_OK for each in capabilities)
+        )
+    return None

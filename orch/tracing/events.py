@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from orch.errors import UsageError
 
 _logger = logging.getLogger(__name__)
-DOMAINS = ("run", "compile", "launch", "transfer", "op")
+DOMAINS = ("run", "compile", "launch", "transfer", "op", "call")
 SIZE_DOMAIN = "size"  # for NVTX and traces. Callbacks do not get it
 HOST_DOMAINS = (SIZE_DOMAIN, "compile", "launch", "transfer")  # an agent's own work
 
@@ -30,6 +30,9 @@ class Event(Struct, frozen=True, kw_only=True):
     size_bytes: int | None = None
     error: str | None = None
     cache_hit: bool | None = None  # of a compilation
+    dtype: str | None = None  # these three are of a job's call
+    group: str | None = None
+    runs_on: str | None = None  # orch, nccl or gloo
 
 
 class Subscription:
@@ -97,7 +100,7 @@ def subscribe(function: Callable[[Event], object], domains: Iterable[str] | str 
 
 
 def subscribed(domain: str | None = None) -> bool:
-    return any(domain is None or domain in subscription._domains for subscription in _subscriptions)
+    return bool(_subscriptions) and any(domain is None or domain in each._domains for each in _subscriptions)
 
 
 def publish(event: Event) -> None:

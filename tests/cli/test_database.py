@@ -19,6 +19,8 @@ from orch.db.database import Database
 from orch.db.recording import RunWriter
 from orch.db.service import announce, live_service
 from orch.db.values import Sampled
+from orch.dispatch.results import load_tuning
+from orch.dispatch.setting import Setting
 from orch.errors import SupersededError
 from orch.orchestrator.work.interface import restore_work
 from orch.records import Service
@@ -164,6 +166,15 @@ def test_a_database_of_each_schema_opens_whole_and_takes_new_runs(fixture, tmp_p
     assert cli_json("best", "allreduce")[0]["candidate"] == "direct/t256/s1/ll16"
     assert cli_json("rerun", 2, status=1)[0]["id"] == len(before["runs"]) + 1
     cli("report", *range(1, len(before["runs"]) + 1), "-o", tmp_path / "report.html")
+
+
+@both
+def test_a_stored_trial_keeps_its_setting_as_a_record(tmp_path):
+    restore(FIXTURES / "schema_0004.sql")
+    cli("best", "allreduce", "-o", tmp_path / "tuning.json")
+    migrated, released = map(load_tuning, (tmp_path / "tuning.json", FIXTURES / "release_9c25667_gpu_tuning.json"))
+    assert migrated.setting == Setting(gpu_model="NVIDIA H100 80GB HBM3", gpus=1, islands=((2,),)) == released.setting
+    assert migrated.trials == released.trials
 
 
 def test_there_is_a_fixture_of_the_current_schema():

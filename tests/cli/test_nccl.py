@@ -1,27 +1,32 @@
 """NCCL's own collectives, as far as that needs no GPU."""
 
+import ctypes
+from itertools import product
+
 import pytest
 
 import orch
 from orch.db.values import TrialConditions
-from orch.library.dispatching import current
+from orch.dispatch.candidates import nccl_candidate
+from orch.dispatch.results import beats_beyond_noise
+from orch.dispatch.setting import Setting
 from orch.plans.nccl import nccl_plan
 from orch.records import NcclChoice, NcclDefault, NcclDefaults
 from orch.runtime.nccl_lines import choices_in, offer_in
-from orch.tuning.candidates import nccl_candidate
-from orch.tuning.results import beats_beyond_noise
-from orch.tuning.untuned import Situation
 from tests.support import stored
 from tests.support.commands import cli, cli_json
+from tests.support.tunings import decided, placement_of
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 DEFAULTS = [("allreduce", 0, "Tree", "LL"), ("allreduce", 9000, "Ring", "Simple"), ("reduce", 0, "Ring", "LL")]
+MODEL = "GPU\nallreduce,0,9,tree,ll,1,2,4,1,0"
 TREE, RING = NcclChoice("NVLSTree", "Simple", 4), NcclChoice("Ring", "LL128", 2)
 
 
-def store_search(setting, ranks, timings):
+def store_search(gpu_model, ranks, timings):
     """`timings` has an NCCL choice or a plan, a size, a time, and whether it was confirmed."""
     writer, trials = stored.start(), []
+    setting = Setting(gpu_model=gpu_model, gpus=ranks, islands=((1,) * ranks,))
     for what, size, time_us, chosen in timings:
         name, plan, geometry = "ring/t256/s1/ll16", what, {"threads": 256, "packet": "ll16"}
         if isinstance(what, NcclChoice):
@@ -29,9 +34,11 @@ def store_search(setting, ranks, timings):
             geometry = {"threads": 0, "packet": ""}
         writer.add_plans([plan])
         facts = {"status": "ok", "dtype": "float16", "plan_digest": plan.digest, "split": 1, "chosen": chosen}
-        trials.append(orch.Trial(candidate=name, size_bytes=size, time_us=time_us, **facts, **geometry))
-    writer.add_trials(TrialConditions("cuda", setting, "nccl 2.28.9"), trials)
-    writer.add_nccl_defaults(setting, NcclDefaults(2, ranks, [NcclDefault(*row) for row in DEFAULTS]))
+        trials.append(
+            orch.Trial(candidate=name, size_bytes=size, time_us=time_us, ordinary_time_us=time_us, **facts, **geometry)
+        )
+    writer.add_trials(TrialConditions(setting, "nccl 2.28.9"), trials)
+    writer.add_nccl_defaults(str(setting), NcclDefaults(2, ranks, [NcclDefault(*row) for row in DEFAULTS]))
     writer.finish([], "succeeded")
 
 
@@ -41,29 +48,80 @@ def searched():
     store_search("an older one", 4, [(RING, 4096, 1.0, True)])
     timings = [(TREE, 4096, 9.0, True), (ring, 4096, 3.0, True), (RING, 8192, 9.0, True), (RING, 1 << 26, 9.0, False)]
     timings += [(NcclChoice(), 1 << 20, 50.0, True), (RING, 1 << 20, 49.9, False), (ring, 1 << 20, 70.0, True)]
-    store_search("4 x GPU\nallreduce,0,9,tree,ll,1,-1,-1", 4, timings)
+    store_search(MODEL, 4, timings)
 
 
-def test_the_tuner_file_has_nccls_confirmed_winners_and_then_its_own_choices(searched, tmp_path):
+def test_the_tuner_file_has_nccls_confirmed_winners_and_what_each_beat(searched, tmp_path):
     said = cli("best", "--nccl-tuner", "-o", tmp_path / "tuner.conf").stderr
-    assert "NCCL_TUNER_CONFIG_FILE=" in said and "4 ranks on 2 nodes" in said and "any other number of nodes" in said
-    rows = [line for line in (tmp_path / "tuner.conf").read_text().splitlines() if line[0] != "#"]
-    assert [row.removesuffix(",2,4,-1,-1") for row in rows] == [
-        "allreduce,2049,5792,nvls_tree,simple,4",
-        "allreduce,5793,16384,ring,ll128,2",
-        "allreduce,0,8999,tree,ll,0",
-        f"allreduce,9000,{2**64 - 1},ring,simple,0",
-        f"reduce,0,{2**64 - 1},ring,ll,0",
+    assert "NCCL_TUNER_CONFIG_FILE=" in said and "4 ranks on 2 nodes" in said and "build-nccl-tuner" in said
+    assert [line for line in (tmp_path / "tuner.conf").read_text().splitlines() if line[0] != "#"] == [
+        "allreduce,2049,5792,nvls_tree,simple,4,2,4,1,0,tree,ll",
+        "allreduce,5793,16384,ring,ll128,2,2,4,1,0,tree,ll",
     ]
     assert "has not been tuned" in cli("best", "--nccl-tuner", "--gpus", 8, "-o", tmp_path / "x", status=1).stderr
+
+
+class Plugin(ctypes.Structure):
+    """It has NCCL's side of version 4 of the tuner's interface."""
+
+    Log = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_ulong, ctypes.c_char_p, ctypes.c_int, ctypes.c_char_p)
+    _pointer, _number, _size = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("init", ctypes.CFUNCTYPE(_number, _size, _size, Log, _pointer)),
+        ("choose", ctypes.CFUNCTYPE(_number, _pointer, _number, _size, _number, _pointer, *[_number] * 3, _pointer)),
+        ("destroy", ctypes.CFUNCTYPE(_number, _pointer)),
+    )
+
+    def change_to(self, size, ranks=4, nodes=2, collective=4, own_pair=0, ruled_out=(), grouped=1, registered=0):
+        """Returns the pair and the channels that it chooses, or None if it changes nothing. A pair is 3a + p."""
+        context, channels = ctypes.c_void_p(), ctypes.c_int(0)
+        if status := self.init(ranks, nodes, self.Log(lambda *_: None), ctypes.byref(context)):
+            return f"status {status}"
+        before = [-1 if pair in ruled_out else 5 if pair == own_pair else 9 for pair in range(21)]
+        costs = (ctypes.c_float * 21)(*before)
+        assert self.choose(context, collective, size, grouped, costs, 7, 3, registered, ctypes.byref(channels)) == 0
+        self.destroy(context)
+        return None if (list(costs), channels.value) == (before, 0) else (list(costs).index(0), channels.value)
+
+
+@pytest.fixture(scope="module")
+def plugin(tmp_path_factory):
+    cli("build-nccl-tuner", "-o", path := tmp_path_factory.mktemp("plugin") / "plugin.so")
+    return Plugin.in_dll(ctypes.CDLL(str(path)), "ncclTunerPlugin_v4")
+
+
+def test_the_plugin_changes_no_call_that_no_winner_covers(searched, plugin, tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_TUNER_CONFIG_FILE", str(path := tmp_path / "tuner.conf"))
+    cli("best", "--nccl-tuner", "-o", path)
+    for start, line_end, case in product(["", "\ufeff"], ["\n", "\r\n"], [str.lower, str.upper]):
+        path.write_bytes((start + case(path.read_text("utf-8-sig")).replace("\n", line_end)).encode())
+        assert [plugin.change_to(size) for size in (2048, 4096, 8192, 16385)] == [None, (17, 4), (4, 2), None]
+    subgroups, other_collective = [{"ranks": 2}, {"nodes": 1}], {"collective": 3}
+    other_reductions, other_calls = [{"ruled_out": [17]}, {"own_pair": 5}], [{"grouped": 2}, {"registered": 1}]
+    for call in (*subgroups, other_collective, *other_reductions, *other_calls):
+        assert plugin.change_to(4096, **call) is None, call
+
+
+def test_the_plugin_reads_a_released_file_and_fails_without_a_whole_one(plugin, tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_TUNER_CONFIG_FILE", str(path := tmp_path / "tuner.conf"))
+    assert plugin.change_to(4096) == "status 5"
+    path.write_text(f"allreduce,2049,5792,tree,simple,4,2,4,-1,-1\nallreduce,0,{2**64 - 1},ring,ll,0,2,4,-1,-1\n")
+    assert [plugin.change_to(size) for size in (4096, 1 << 20)] == [(2, 4), None]
+    path.write_text("allreduce,2049,5792,tree,sim")
+    assert plugin.change_to(4096) == "status 5"
+
+
+def test_a_missing_compiler_is_named(tmp_path):
+    assert "name it in CC" in cli("build-nccl-tuner", "-o", tmp_path / "x", status=1, CC="no-such-compiler").stderr
 
 
 def test_plans_and_nccl_each_win_their_sizes_and_dispatch_follows(searched, tmp_path):
     winners = cli_json("best", "allreduce", "-o", tmp_path / "tuning.json")[:3]
     assert [each["candidate"] for each in winners] == ["ring/t256/s1/ll16", "nccl/Ring/LL128/c2", "nccl/default"]
     with orch.dispatch(tuning=tmp_path / "tuning.json"):
-        chosen = [current().choose(Situation("allreduce", (0,) * 4, size), "float16") for size in (4096, 1 << 20)]
-    assert [bool(each.plan.nccl) for each in chosen] == [False, True]
+        reasons = [decided(size, placement_of(4, gpu_model=MODEL)).reason for size in (4096, 1 << 20)]
+    assert reasons == ["it was tuned", "NCCL won its tuning"]
     cli("plan", "convert", "allreduce", "--gpus", 4, "--tuned", "--size", "1M", "-o", tmp_path / "plan.json")
     assert orch.load(tmp_path / "plan.json").name.startswith("allreduce_ring")
 

@@ -23,6 +23,7 @@ from tests.support.trial_by_judge import Disagreement, judged, plan_of_seed, try
 SEEDS = range(20_000 if LARGE else 400)
 
 
+@pytest.mark.timeout(3600 if LARGE else 600)
 def test_the_checker_and_the_judge_agree():
     tally = try_seeds(SEEDS)
     print(dict(tally))
@@ -70,6 +71,7 @@ def test_the_judge_catches_a_weaker_checker(weaken, monkeypatch):
 @pytest.mark.parametrize(
     ("write_plan", "count"), [(random_relay, 10_000 if LARGE else 120), (weakened_program, 500 if LARGE else 6)]
 )
+@pytest.mark.timeout(3600 if LARGE else 600)
 def test_they_agree_on_three_and_four_ranks_with_launches_back_to_back(write_plan, count):
     tally = Counter(outcome for seed in range(count) for outcome in try_on_more_ranks(write_plan, seed))
     print(dict(tally))

@@ -6,8 +6,9 @@ from orch.plans.algorithms import usually_in_place
 from orch.plans.lowering.program import Topology
 from orch.settings import Settings
 from tests.support.in_process import measure_in_process
-from tests.support.oracle import assert_right, expected_outputs, random_inputs
+from tests.support.oracle import assert_right, expected_outputs, near_the_largest_number, random_inputs
 from tests.support.random_programs import RandomProgram
+from tests.support.random_sums import ELEMENTS_IN_A_CHUNK, RandomSums, revealing_data
 from tests.support.samples import ALGORITHM_FILES, BUILT_INS, DTYPES, IN_TWO_FORMS, ROOTED
 
 pytestmark = pytest.mark.gpu
@@ -93,6 +94,29 @@ def test_the_reduction_is_chosen_at_the_call(dtype):
         assert measure_in_process(orch.new_plan(collective, 3, algo), [100_004], settings, "cuda")[0].fault == ""
 
 
+@pytest.mark.parametrize(
+    ("collective", "algo", "inplace"),
+    [
+        ("allreduce", "ring", True),
+        ("allreduce", "hierarchical", False),
+        ("reducescatter", "ring", True),
+        ("allreduce", "twoshot", True),
+    ],
+)
+def test_an_average_does_not_overflow_in_any_plan(collective, algo, inplace):
+    import cupy
+
+    plan = orch.new_plan(collective, 6, algo, inplace=inplace)
+    for inputs, expected in near_the_largest_number(plan):
+        np.testing.assert_array_equal(orch.execute(plan, map(cupy.asarray, inputs), op="avg")[0].get(), expected)
+    for dtype in ("float16", "int32"):
+        settings, apart = (
+            Settings(dtype=dtype, op="avg", iters=2, warmup=0, threads=256),
+            Topology((0, 0, 0, 1, 1, 1), (0, 0)),
+        )
+        assert measure_in_process(plan, [100_008], settings, "cuda", apart)[0].fault == ""
+
+
 @pytest.mark.parametrize("op", ["avg", "max"])
 def test_execute_reduces_as_numpy_does(op):
     import cupy
@@ -117,3 +141,13 @@ def test_any_type_is_moved_bit_for_bit(collective, algo):
     for dtype in ("fp8", "int64"):
         settings = Settings(dtype=dtype, iters=2, warmup=0, split=2)
         assert measure_in_process(plan, [100_001], settings, "cuda")[0].fault == ""
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_kernel_adds_in_the_order_that_the_cpu_does(seed):
+    import cupy
+
+    plan, dtype = RandomSums(seed).plan(), (np.float32, np.float16)[seed % 2]
+    inputs = list(revealing_data((plan.ranks, plan.specs[0].input * ELEMENTS_IN_A_CHUNK), dtype, seed))
+    on_gpu = orch.execute(plan, [cupy.asarray(array) for array in inputs])
+    np.testing.assert_array_equal([output.get() for output in on_gpu], orch.execute(plan, inputs))

@@ -1,5 +1,8 @@
+import io
+import logging
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import time
@@ -15,8 +18,10 @@ from orch.plans.collectives import COLLECTIVES
 from orch.plans.nccl import nccl_plan
 from orch.records import NcclChoice
 from tests.support.oracle import assert_right, expected_outputs, random_inputs
+from tests.support.ranks import outcomes
 from tests.support.samples import DEADLOCK, EXAMPLES, FAMILIES, ROOTED
 from tests.support.subtle_plans import SOUND_FROM_64
+from tests.support.tunings import this_gpu, tuning_of
 
 pytestmark = pytest.mark.gpu
 
@@ -58,7 +63,7 @@ def rooted_collectives_change_only_what_they_define(comm, cupy):
 
 
 def nodes_enqueued(cupy, call):
-    """Runs it once, from a graph."""
+    """Runs it once, from a graph, and counts the kernels and copies."""
     from cuda.bindings import driver
 
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -68,7 +73,8 @@ def nodes_enqueued(cupy, call):
         graph = stream.end_capture()
         graph.launch()
         stream.synchronize()
-    return driver.cuGraphGetNodes(driver.CUgraph(graph.graph))[-1]
+    nodes = driver.cuGraphGetNodes(graph.graph, driver.cuGraphGetNodes(graph.graph)[-1])[1]
+    return sum("EVENT" not in driver.cuGraphNodeGetType(node)[1].name for node in nodes)
 
 
 def reachable_memory_needs_no_copies(comm, cupy, islands):
@@ -162,28 +168,28 @@ def wrong_arguments(comm, cupy):
         (lambda: comm.execute(orch.new_plan("allreduce", 3), good), "the group has 2"),
         (lambda: comm.execute(DEADLOCK, good, cupy.ones(16, cupy.float32)), "deadlock"),
         (lambda: comm.execute(SOUND_FROM_64, good, cupy.empty_like(good)), "not sound at 32"),
-        (lambda: comm.execute(FAMILIES[("min", "max")[comm.rank]], good), "Every rank must make the same call"),
     ]:
         with pytest.raises(orch.OrchError, match=expected):
             call()
 
 
+def routes_of(calls):
+    with orch.subscribe((seen := []).append, "call"):
+        calls()
+    return {event.runs_on for event in seen}
+
+
 def with_a_saved_tuning(comm, cupy, path):
     inputs = inputs_for("allreduce", 5000)
+    logging.getLogger("orch").addHandler(logging.StreamHandler(said := io.StringIO()))
+    logging.getLogger("orch").setLevel(logging.INFO)
     with orch.dispatch(tuning=path):
         np.testing.assert_array_equal(comm.allreduce(cupy.asarray(inputs[comm.rank])).get(), sum(inputs))
-    assert any(digest == orch.new_plan("allreduce", 2, "ring").digest for digest, *_ in comm._calls._programs)
+    assert "ring/t256/s1/ll16, as it was tuned" in said.getvalue()
 
 
-def where_nccl_won(comm, cupy):
-    def won(name):
-        plan = nccl_plan(name, 2, 0, False, NcclChoice("Ring", "LL", 1))
-        facts = {"dtype": "float32", "threads": 0, "split": 1, "packet": "", "plan_digest": plan.digest}
-        trial = orch.Trial(candidate="nccl/Ring/LL/c1", size_bytes=4096, time_us=1.0, status="ok", **facts)
-        return orch.Tuning(name, 2, "2 x GPU", [trial], lambda _: plan.source)
-
-    programs = len(comm._calls._programs)
-    with orch.dispatch(tuning=map(won, COLLECTIVES)):
+def where_nccl_won(comm, cupy, islands):
+    def every_collective():
         for name in COLLECTIVES:
             inputs = inputs_for(name, 1001)
             send, expected = cupy.asarray(inputs[comm.rank]), expected_outputs(name, inputs)[comm.rank]
@@ -192,7 +198,17 @@ def where_nccl_won(comm, cupy):
             )
             if comm.rank in COLLECTIVES[name].receivers(2, 0):
                 np.testing.assert_array_equal(recv.get(), expected)
-    assert len(comm._calls._programs) == programs
+
+    plans = (nccl_plan(name, 2, 0, False, NcclChoice("Ring", "LL", 1)) for name in COLLECTIVES)
+    with orch.dispatch(tuning=[tuning_of([(plan, {4096: 1})], **this_gpu(2, islands)) for plan in plans]):
+        assert routes_of(every_collective) == {"nccl"}
+
+
+def views_of_other_sizes_and_forms_keep_their_workspaces(comm, cupy):
+    """One rank meets a new form of a small call after a larger call has made a larger workspace."""
+    small, large = cupy.ones(1000, "int32"), cupy.ones(40_000, "int32")
+    for send, recv in ((small, small.copy()), (large, large), (small, small if comm.rank else small.copy())):
+        assert (comm.allreduce(send, recv) == 2).all()
 
 
 def worker(rank, unique_id, islands, tuning):
@@ -210,7 +226,8 @@ def worker(rank, unique_id, islands, tuning):
             a_repeated_call_neither_sets_up_nor_waits(comm, cupy)
             wrong_arguments(comm, cupy)
             with_a_saved_tuning(comm, cupy, tuning)
-            where_nccl_won(comm, cupy)
+            where_nccl_won(comm, cupy, islands)
+            views_of_other_sizes_and_forms_keep_their_workspaces(comm, cupy)
         assert (pool[1] == 3).all()
         with pytest.raises(orch.OrchError, match="closed"):
             comm.allreduce(cupy.ones(8, cupy.float32))
@@ -222,9 +239,7 @@ def worker(rank, unique_id, islands, tuning):
 @pytest.mark.parametrize("islands", [1, 2], ids=["ipc", "nccl"])
 def test_two_processes_run_collectives_on_their_own_arrays(islands, tmp_path):
     ring = orch.new_plan("allreduce", 2, "ring")
-    settings = {"dtype": "float32", "threads": 256, "split": 2, "packet": "ll16", "plan_digest": ring.digest}
-    trial = orch.Trial(candidate="ring/t256/s2/ll16", size_bytes=20_000, time_us=1.0, status="ok", **settings)
-    orch.Tuning("allreduce", 2, "2 x GPU", [trial], lambda _: ring.source).save(tmp_path / "tuning.json")
+    tuning_of([(ring, {20_000: 1})], **this_gpu(2, islands)).save(tmp_path / "tuning.json")
     while max(unique_id := orch.unique_id()) <= 127:
         pass
     work = partial(worker, unique_id=unique_id, islands=islands, tuning=tmp_path / "tuning.json")
@@ -232,38 +247,32 @@ def test_two_processes_run_collectives_on_their_own_arrays(islands, tmp_path):
         assert pool.map(work, range(2), chunksize=1) == [0, 1]
 
 
-def outlive_a_peer(rank, unique_id, islands, fate, outcomes):
-    os.environ["NCCL_HOSTID"] = f"rank-{rank}"
+def outlive_a_peer(rank, unique_id, islands, fate):
     import cupy
 
-    tensor = cupy.ones(1 << 18, cupy.float32)
-    try:
-        with orch.Communicator(rank, 2, unique_id, timeout=12, node=str(rank % islands)) as comm:
-            for turn in range(4):
-                if (rank, turn) == (1, 2):
+    tensor = cupy.ones(1 << 10, cupy.float32)
+    with orch.Communicator(rank, 2, unique_id, timeout=15, node=str(rank % islands)) as comm:
+        for turn in range(3):
+            if (rank, turn) == (1, 2):
+                if not fate:
+                    tensor = tensor[:512]
+                else:
                     os.kill(os.getpid(), fate)
-                comm.allreduce(tensor)
-                cupy.cuda.Device().synchronize()
-    except orch.OrchError as error:
-        outcomes.put((turn, str(error)))
+            print(f"READ {comm.allreduce(tensor)[0]}", flush=True)
 
 
 @pytest.mark.parametrize(
     ("islands", "fate", "expected"),
-    [(2, SIGKILL, "NCCL"), (2, SIGSTOP, "waited 12 s in an NCCL exchange"), (1, SIGKILL, "after 12 s")],
+    [
+        (2, SIGKILL, "NCCL.*no sign of rank 1"),
+        (2, SIGSTOP, "waited 15 s in an NCCL exchange. There was no sign of rank 1"),
+        (1, SIGKILL, "after 15 s in call 3, .*rank 1 had not made that call"),
+        (2, None, r"call 3, allreduce \(sum\) of 1024 x .*rank 1 called allreduce \(sum\) of 512 x"),
+    ],
 )
-def test_a_lost_peer_raises_in_the_survivor(islands, fate, expected):
-    context = multiprocessing.get_context("spawn")
-    outcomes, unique_id = context.Queue(), orch.unique_id()
-    ranks = [context.Process(target=outlive_a_peer, args=(r, unique_id, islands, fate, outcomes)) for r in range(2)]
-    try:
-        for process in ranks:
-            process.start()
-        turn, message = outcomes.get(timeout=90)
-        assert turn in (2, 3) and expected in message, message
-    finally:
-        for process in ranks:
-            process.kill()
+def test_after_a_lost_peer_or_another_call_no_value_can_be_read(islands, fate, expected):
+    (_, error, output, _), _ = outcomes(2, outlive_a_peer, orch.unique_id(), islands, fate, awaited=[0], seconds=120)
+    assert error and output.count("READ") == 2 and re.search(expected, output), output + error
 
 
 def test_set_up_has_a_deadline():

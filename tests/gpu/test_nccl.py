@@ -1,8 +1,6 @@
 """NCCL's own collectives, on two Ray nodes that each claim the same GPU."""
 
-import os
 import re
-from pathlib import Path
 
 import pytest
 
@@ -21,7 +19,6 @@ from tests.support.servers import gpu_node, ray_cluster
 
 pytestmark = pytest.mark.gpu
 QUICK = ("--gpus", 2, "--iters", 2, "--warmup", 0)
-PLUGIN = os.environ.get("ORCH_NCCL_TUNER_PLUGIN")
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +63,7 @@ def test_a_run_is_stored_with_what_nccl_used_and_compares_with_an_import(tmp_pat
     assert "method" in compared.stdout + compared.stderr and "1M" in compared.stdout
 
 
-def test_a_search_runs_what_its_names_say_resumes_and_steers_the_real_plugin(tmp_path, monkeypatch):
+def test_a_search_runs_what_its_names_say_resumes_and_its_plugin_steers_only_the_winners(tmp_path, monkeypatch):
     search = ("tune", "nccl:allreduce", "allreduce", "--pattern", "[nd]*", "--split", 1, "--threads", 256, *QUICK)
     search += ("--channels", "1,2,64", "--size", "64K", "--size", "2M")
     trials = cli_json(*search)
@@ -78,10 +75,9 @@ def test_a_search_runs_what_its_names_say_resumes_and_steers_the_real_plugin(tmp
     }
     assert {(name, 2 << 20) for name in wanted} <= right, [(each["candidate"], each["reason"]) for each in own]
     assert {each["status"] for each in own if re.search("NVLS|CollNet|c64", each["candidate"])} == {"unsupported"}
-    assert any(trial["candidate"].startswith("direct") and trial["time_us"] for trial in trials)
     assert "Resuming with" in cli(*search).stderr
-    if not PLUGIN:
-        pytest.skip("the rest needs ORCH_NCCL_TUNER_PLUGIN, a build of NCCL's example tuner")
+    copying = [trial for trial in trials if trial["candidate"].startswith("direct") and trial["time_us"]]
+    assert copying and all(trial["ordinary_time_us"] for trial in copying)
 
     # Times on a shared GPU mean nothing, so the winners are set to what NCCL would not choose.
     winning = {64 << 10: "nccl/Tree/Simple/c1", 2 << 20: "nccl/Tree/LL/c2"}
@@ -90,12 +86,13 @@ def test_a_search_runs_what_its_names_say_resumes_and_steers_the_real_plugin(tmp
             there = tables.trials.update().where(tables.trials.c.size_bytes == size)
             connection.execute(there.values(chosen=tables.trials.c.candidate == name))
     cli("best", "--nccl-tuner", "-o", tmp_path / "tuner.conf")
+    cli("build-nccl-tuner", "-o", tmp_path / "plugin.so")
     sizes = [word for size in ("2K", "64K", "2M", "32M") for word in ("--size", size)]
     arguments = ("submit", "nccl:allreduce", "nccl:allgather", *sizes, *QUICK)
     plain = cli_json(*arguments)
     monkeypatch.delenv("RAY_ADDRESS")
     variables = {
-        "NCCL_TUNER_PLUGIN": str(Path(PLUGIN).resolve()),
+        "NCCL_TUNER_PLUGIN": str(tmp_path / "plugin.so"),
         "NCCL_TUNER_CONFIG_FILE": str(tmp_path / "tuner.conf"),
     }
     steered = cli_json(*arguments, CUDA_VISIBLE_DEVICES="0,0", **variables)
@@ -105,7 +102,7 @@ def test_a_search_runs_what_its_names_say_resumes_and_steers_the_real_plugin(tmp
 
 
 def test_a_survey_of_two_nodes_goes_through_nccl():
-    (diagnosis,) = cli_json("survey", "--size", "1M", "--iters", 2, "--warmup", 0)
+    (diagnosis,) = cli_json("survey", "--size", "1M", "--iters", 2, "--warmup", 0, status=3)
     assert (diagnosis["verdict"], diagnosis["runs"]) == ("unclear", 3)
     pair, *alone = cli_json("runs", "--tag", "survey-1", "--state", "succeeded")
     assert (pair["kind"], pair["collective"], pair["hosts"]) == ("nccl", "alltoall", ["node0", "node1"])

@@ -11,6 +11,14 @@ def random_inputs(plan, elements_per_part, dtype, seed=0):
     return list(values.astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype))
 
 
+def near_the_largest_number(plan):
+    """Yields inputs of each floating-point type whose sum overflows, with the first rank's exact average."""
+    parts = plan.ranks if plan.collective == "reducescatter" else 1
+    for dtype, large in ((np.float16, 2.0**15), (ml_dtypes.bfloat16, 2.0**127), (np.float32, 2.0**127)):
+        values = np.resize([large, -1.5 * large, 3], 101).astype(dtype)
+        yield [np.tile(values, parts)] * plan.ranks, values
+
+
 def reduced(stacked, reduction):
     if reduction != "avg":
         return getattr(np, reduction)(stacked, axis=0).astype(stacked.dtype)

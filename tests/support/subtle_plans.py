@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import orch
 from orch.plans.ir import Plan
 from tests.support.notation import GOODBYE, HELLO, plan_of
 
@@ -126,3 +127,15 @@ def announced_by_a_packet(**bounds):
 
 
 SOUND_FROM_64 = announced_by_a_packet(min_size=64)
+
+
+def swing(ranks, via="memory"):
+    """Partners swap all that they have summed, at distances of 1, -1, 3, -5 and so on."""
+    b = orch.Builder("allreduce", ranks, inplace=True, via=via)
+    for step in range(ranks.bit_length() - 1):
+        distance = (1 - (-2) ** (step + 1)) // 3
+        for rank in range(ranks):
+            b.copy(b.input[rank], b.scratch[(rank + distance * (-1) ** rank) % ranks, step])
+        for rank in range(ranks):
+            b.reduce([b.input[rank], b.scratch[rank, step]], b.input[rank])
+    return b

@@ -7,8 +7,10 @@ import orch
 from orch.plans.algorithms import algorithms_for, is_outdated, usually_in_place
 from orch.plans.formats.document import parse_document
 from tests.support.in_process import fault_across, islands_of
-from tests.support.oracle import assert_right, expected_outputs, random_inputs
+from tests.support.oracle import assert_right, expected_outputs, near_the_largest_number, random_inputs
 from tests.support.samples import DTYPES, FAMILIES, IN_TWO_FORMS, LARGE, ROOTED
+
+REDUCING = [(name, algo) for name in ("allreduce", "reducescatter", "reduce") for algo in algorithms_for(name)]
 
 
 @pytest.mark.parametrize("collective", ROOTED)
@@ -49,6 +51,22 @@ def test_the_reduction_is_chosen_at_the_call(op, dtype):
         inputs = random_inputs(plan, 77, dtype)
         assert_right(plan, inputs, orch.execute(plan, inputs, op=op), op)
     assert fault_across(plan, islands_of(1, 2), dtype=dtype, op=op) == ""
+
+
+@pytest.mark.parametrize(("collective", "algo"), REDUCING)
+@pytest.mark.parametrize("inplace", [False, True])
+def test_an_average_does_not_overflow_in_any_plan(collective, algo, inplace):
+    plan = orch.new_plan(collective, 6, algo, inplace=inplace)
+    for inputs, expected in near_the_largest_number(plan):
+        np.testing.assert_array_equal(orch.execute(plan, inputs, op="avg")[0], expected)
+    assert fault_across(plan, islands_of(3, 3), op="avg") == ""
+
+
+@pytest.mark.parametrize("op", ["min", "max"])
+@pytest.mark.parametrize("algo", ["oneshot", "ring"])
+def test_a_nan_loses_a_minimum_and_a_maximum_as_in_nccl(op, algo):
+    inputs = list(np.array([[np.nan, 1, np.nan], [2, np.nan, np.nan]], np.float16))
+    np.testing.assert_array_equal(orch.execute(orch.new_plan("allreduce", 2, algo), inputs, op=op)[0], [2, 1, np.nan])
 
 
 @pytest.mark.parametrize(("collective", "algo"), IN_TWO_FORMS)

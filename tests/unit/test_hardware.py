@@ -1,5 +1,6 @@
 """Machines that are not at hand, given as what they would report."""
 
+from contextlib import nullcontext
 from itertools import combinations
 
 import pynvml
@@ -39,15 +40,27 @@ NVLINK, WORKING = Link(True, True), Probe(True, True, True, True)
         (PEER, Link(True, False), WORKING, Apart.NO_ATOMICS),
         *((PEER, NVLINK, WORKING._replace(**{lost: False}), Apart.FAULTY) for lost in Probe._fields[1:]),
         (PEER, NVLINK, Probe(False), Apart.NO_IPC),
-        (PEER, None, WORKING, None),
-        (PEER, None, Probe(False), Apart.HIDDEN),
+        (PEER, None, WORKING, Apart.HIDDEN),
         (PEER._replace(declines_peers=True), NVLINK, WORKING, Apart.DISABLED),
         (PEER._replace(pci_bus_id=OWN.pci_bus_id, is_mig=True), NVLINK, WORKING, Apart.MIG),
         (PEER._replace(uuid=OWN.uuid, is_mig=True), NVLINK, WORKING, None),
     ],
 )
 def test_peers_use_each_others_memory_only_where_all_of_it_works(peer, link, probe, reason):
-    assert (ruled_out(OWN, peer, link) or found_wanting(OWN, peer, link, probe)) == reason
+    assert (ruled_out(OWN, peer, link) or found_wanting(probe)) == reason
+
+
+@pytest.mark.parametrize(("atomics", "reason"), [(pynvml.NVML_P2P_STATUS_OK, None), (5, Apart.NO_ATOMICS)])
+def test_nvml_is_asked_by_uuid_about_the_link_to_a_hidden_gpu(atomics, reason, monkeypatch):
+    assert nvml.link_between("GPU-unknown", "GPU-neither") is None
+    statuses = {
+        pynvml.NVML_P2P_CAPS_INDEX_WRITE: pynvml.NVML_P2P_STATUS_OK,
+        pynvml.NVML_P2P_CAPS_INDEX_ATOMICS: atomics,
+    }
+    monkeypatch.setattr(nvml, "nvml_opened", nullcontext)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {OWN.uuid: "own", PEER.uuid: "peer"}.__getitem__)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetP2PStatus", lambda own, peer, capability: statuses[capability])
+    assert ruled_out(OWN, PEER, nvml.link_between(OWN.uuid, PEER.uuid)) == reason
 
 
 def test_nccls_switches_for_peer_access_are_honoured():

@@ -2,6 +2,7 @@
 
 import os
 import re
+from ctypes import sizeof
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ from msgspec.structs import replace
 
 import orch
 from orch.dtypes import DATA_TYPES
-from orch.kernels.geometry import Fit, longest_granule, resident_threads, slice_layout
-from orch.kernels.render import CLOCK_SOURCE, Variant, render, render_pattern
+from orch.kernels import arguments
+from orch.kernels.geometry import CheckedBy, Fit, longest_granule, resident_threads, slice_layout
+from orch.kernels.render import CLOCK_SOURCE, GUARDS_SOURCE, Variant, render, render_pattern
 from orch.plans.checker.verdict import examine
 from orch.plans.layout import Layout
 from orch.plans.lowering.lower import lower
@@ -37,9 +39,10 @@ def source_of(plan, variant=HALF, topology=None):
 @pytest.mark.parametrize(("position", "family"), list(enumerate(FAMILIES)))
 def test_every_family_compiles_in_every_variant(compile_cubin, position, family):
     dtype, packet = DATA_TYPES[DTYPES[position % 5]], ("ll8", "ll16")[position % 2]
+    of_a_job = Variant(dtype, packet, 96, 4, Fit(1 + position % 2), checked_by=CheckedBy(1 + position // 2 % 2))
     sources = [
         source_of(FAMILIES[family]),
-        source_of(FAMILIES[family], Variant(dtype, packet, 96, 4, Fit(1 + position % 2)), Topology((0, 1), (0, 0))),
+        source_of(FAMILIES[family], of_a_job, Topology((0, 1), (0, 0))),
         source_of(FAMILIES[family], Variant(dtype, packet, 256, traced=True), Topology((0, 1), (0, 1))),
         render_pattern(dtype, FAMILIES[family].reduction),
     ]
@@ -49,11 +52,24 @@ def test_every_family_compiles_in_every_variant(compile_cubin, position, family)
 
 @pytest.mark.parametrize("dtype", [*DTYPES, "uint8"])
 def test_averages_and_bytes_compile(compile_cubin, dtype):
-    plan, op = (FAMILIES["put"], None) if dtype == "uint8" else (FAMILIES["reduce"], "avg")
-    program = lower(plan, Topology.together(2), None, op=op)
+    partial_sums = orch.new_plan("reducescatter", 3, "ring")
+    plan, op = (FAMILIES["put"], None) if dtype == "uint8" else (partial_sums, "avg")
+    program = lower(plan, Topology.together(plan.ranks), None, op=op)
     kernel = render(program, 0, Variant(DATA_TYPES[dtype], "ll16", 256, fit=Fit.MISALIGNED))
     for source in (kernel.source, render_pattern(DATA_TYPES[dtype].carrier, "sum", 3 if op else 1)):
         assert compile_cubin(source, "90").startswith(b"\x7fELF")
+
+
+def test_the_host_declares_the_kernels_structures_as_they_do(compile_cubin):
+    structures = (arguments.Status, arguments.Check, arguments.GuardArguments, arguments.Arguments)
+    offsets = [(each.__name__, name, getattr(each, name).offset) for each in structures for name, _ in each._fields_]
+    offsets += [("Status", "evidence", sizeof(arguments.Status)), ("Arguments", "values", sizeof(arguments.Arguments))]
+    offsets.append(("Mailbox", "sums", arguments.SUMS_OFFSET))
+    claims = "".join(f"static_assert(__INTADDR__(&(({kind}*)0)->{name}) == {at});\n" for kind, name, at in offsets)
+    source = source_of(FAMILIES["put"], topology=Topology((0, 1), (0, 0))) + GUARDS_SOURCE
+    assert compile_cubin(source + claims, "90").startswith(b"\x7fELF")
+    with pytest.raises(orch.OrchError, match="static assertion failed"):
+        compile_cubin(source + claims.replace("== 0", "== 4"), "90")
 
 
 def test_an_irregular_plan_compiles_each_kind_of_step_once(compile_cubin):

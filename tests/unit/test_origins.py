@@ -6,11 +6,12 @@ import re
 import pytest
 
 import orch
+from orch.dispatch.results import load_tuning
 from orch.plans.algorithms import algo_in_name, is_outdated, namesake
 from orch.plans.algorithms.released import is_replaced_built_in
-from orch.tuning.results import load_tuning
 from tests.support.commands import cli
 from tests.support.samples import DOCS, FIXTURES, LARGE
+from tests.support.tunings import tuning_of
 
 
 def judged(plan):
@@ -19,11 +20,7 @@ def judged(plan):
 
 
 def through_a_tuning_file(plan, folder):
-    geometry = {"threads": 256, "split": 1, "packet": "ll16"}
-    trial = orch.Trial(
-        candidate="c", size_bytes=4096, time_us=1, status="ok", dtype="float16", plan_digest=plan.digest, **geometry
-    )
-    orch.Tuning(plan.collective, plan.ranks, "GPUs", [trial], lambda _: plan.source).save(folder / "tuning.json")
+    tuning_of([(plan, {4096: 1})]).save(folder / "tuning.json")
     return load_tuning(folder / "tuning.json")
 
 

@@ -17,20 +17,9 @@ from tests.support.large_plans import ring_allreduce
 from tests.support.notation import plan_by_rank
 from tests.support.random_sums import added_in_turn, order_in_the_bits, revealing_data
 from tests.support.samples import BUILT_INS, EXAMPLES, FAMILIES
+from tests.support.subtle_plans import swing
 
 WAYS = ["memory", "packet", "port"]
-
-
-def swing(ranks, via="memory"):
-    """Partners swap all that they have summed, at distances of 1, -1, 3, -5 and so on."""
-    b = orch.Builder("allreduce", ranks, inplace=True, via=via)
-    for step in range(ranks.bit_length() - 1):
-        distance = (1 - (-2) ** (step + 1)) // 3
-        for rank in range(ranks):
-            b.copy(b.input[rank], b.scratch[(rank + distance * (-1) ** rank) % ranks, step])
-        for rank in range(ranks):
-            b.reduce([b.input[rank], b.scratch[rank, step]], b.input[rank])
-    return b
 
 
 @pytest.mark.parametrize("via", WAYS)

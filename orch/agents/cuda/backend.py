@@ -12,6 +12,7 @@ import cupy
 from cupy.cuda import nvrtc
 from msgspec.structs import replace
 
+from orch import progress
 from orch.agents.cuda.bench import CudaBench, buffer_lengths
 from orch.agents.cuda.nccl_log import NcclLog
 from orch.agents.cuda.own_collectives import OwnCollectives
@@ -27,13 +28,15 @@ from orch.plans.lowering.program import Program
 from orch.plans.nccl import NOT_IN_PLACE
 from orch.records import Gpu, NcclChoice
 from orch.runtime import nvml
+from orch.runtime.cuda import nccl_api
 from orch.runtime.cuda.compiled import CompiledProgram
 from orch.runtime.cuda.executor import CudaExecutor
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import explained_cuda_errors
 from orch.runtime.cuda.memory import require_free
-from orch.runtime.cuda.nccl import nccl_environment, nccl_library
-from orch.runtime.transport import Transport, agreed
+from orch.runtime.cuda.monitor import CallMonitor, mailbox_bytes
+from orch.runtime.cuda.nccl import Nccl, nccl_environment
+from orch.runtime.transport import Transport, agreed, all_gather
 from orch.settings import Geometry
 
 
@@ -42,6 +45,19 @@ def _nvrtc_version() -> str:
         return ".".join(map(str, nvrtc.getVersion()))
     except RuntimeError as error:
         raise ResourceError(f"NVRTC is missing on {socket.gethostname()}. {install_advice(this_machine())}.") from error
+
+
+@contextmanager
+def own_executor(compiled: CompiledProgram, layout: Layout, deadline_s: float) -> Iterator[CudaExecutor]:
+    """Makes an executor whose launches compare their calls as a job's do. A fault ends them without a trap."""
+    group, total_bytes = compiled.group, compiled.workspace_map(layout).total_bytes
+    workspaces = group.allocate({rank: total_bytes[rank] for rank in compiled.ranks})
+    mailboxes = group.allocate({group.transport.index: mailbox_bytes(len(group.island))})
+    monitor = CallMonitor(group, mailboxes.addresses, deadline_s, traps=False)
+    executor = CudaExecutor(compiled, layout, workspaces.addresses, monitor)
+    yield executor
+    for memory in (workspaces, mailboxes, executor, monitor):
+        memory.free()
 
 
 class CudaBackend:
@@ -60,11 +76,26 @@ class CudaBackend:
     def connect(self, with_nccl: bool) -> None:
         if not self._nccl_log and (with_nccl or len(set(self.islands)) > 1):
             self._nccl_log = log = NcclLog(needs_choices=with_nccl)
+            self._start_nccl()
             self.own_collectives = OwnCollectives(self.group, log)
-            major, rest = divmod(nccl_library().get_version(), 10000)
-            self.versions["nccl"] = f"{major}.{rest // 100}.{rest % 100}"
+            self.versions["nccl"] = nccl_api.version()
             quiet = {name: value for name, value in nccl_environment().items() if not name.startswith("NCCL_DEBUG")}
             self.nccl_settings = dict(sorted((quiet | log.users_own).items()))
+
+    def _start_nccl(self) -> None:
+        group, transport = self.group, self.group.transport
+        progress.advance("NCCL's start")
+        # NCCL remembers a captured buffer by its address, which a later size may get again.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+        gpus = [(member.host, member.pci_bus_id) for member in group.members]
+        if len(set(gpus)) < len(gpus):
+            # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+            os.environ["NCCL_HOSTID"] = f"{group.own.host}-agent-{transport.index}"
+        if len({member.host for member in group.members}) == 1:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        unique_id, *_ = all_gather(transport, b"" if transport.index else nccl_api.new_unique_id())
+        group.use_nccl(Nccl(transport.size, unique_id, transport.index))
+        group.stream.raise_if_failed = group.nccl().raise_if_failed
 
     def among(self, agents: Sequence[int], transport: Transport) -> "CudaBackend":
         part = copy.copy(self)
@@ -97,7 +128,7 @@ class CudaBackend:
     ) -> Iterator[CudaBench]:
         def prepare() -> CompiledProgram:
             compiled = self._compile(program, dtype, geometry)
-            compiled.kernel(compiled.fit(layout))
+            compiled.kernel(compiled.size(layout.part_bytes).fit)
             buffers = buffer_lengths(program.plan, layout, compiled.ranks)
             require_free(sum(buffers.values()) + compiled.workspace_bytes(layout))
             return compiled
@@ -106,11 +137,12 @@ class CudaBackend:
             self.group.device.use()
             compiled = agreed(self.group.transport, prepare)
             bench = CudaBench(program.plan, layout, Pattern.of(program, DATA_TYPES[dtype]), compiled.ranks, self.group)
-            bench.executor = CudaExecutor(compiled, layout, deadline_s)
-            bench.use(bench.executor.bind(layout, bench.pointers), bench.executor.raise_if_gave_up, compiled.threads)
-            bench.chunk_bytes = compiled.slicing(layout).layout.chunk_bytes
-            yield bench
-            bench.executor.free()
+            with own_executor(compiled, layout, deadline_s) as bench.executor:
+                bench.use(
+                    bench.executor.bind(layout, bench.pointers), bench.executor.raise_if_gave_up, compiled.threads
+                )
+                bench.chunk_bytes = compiled.slicing(layout).layout.chunk_bytes
+                yield bench
             bench.free()
 
     def record_stamps(self, bench: CudaBench) -> list[Stamps]:

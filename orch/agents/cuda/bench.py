@@ -1,7 +1,9 @@
 """Guarded buffers on a GPU, with test data and CUDA graph timing for whatever runs on them."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -19,8 +21,8 @@ from orch.plans.layout import Layout, ceil_div
 from orch.runtime.cpu.arithmetic import numpy_type
 from orch.runtime.cuda.executor import CudaExecutor
 from orch.runtime.cuda.group import CudaGroup
-from orch.runtime.cuda.launching import in_turn, load_module
-from orch.runtime.cuda.memory import download
+from orch.runtime.cuda.launching import copy_on_device, in_turn, load_module
+from orch.runtime.cuda.memory import IslandMemory, download
 from orch.runtime.cuda.nccl import Enqueue
 from orch.runtime.transport import barrier
 
@@ -71,6 +73,31 @@ class CudaBench:
         self.enqueue, self._raise_if_failed, self.threads = enqueue, raise_if_failed, threads
         # A peer that is still compiling would eat into the deadlines of this agent's waits.
         barrier(self._group.transport)
+
+    @contextmanager
+    def through_copies(self, reached_by_peers: frozenset[Buffer]) -> Iterator[None]:
+        """Within it, each launch copies its input in and its output out, wherever a job with ordinary tensors would."""
+        plan, collective, launch = self.plan, collective_of(self.plan), self.enqueue
+        having = collective.senders(plan.ranks, plan.root), collective.receivers(plan.ranks, plan.root)
+        lengths = {
+            (rank, buffer): self.layout.buffer_bytes(buffer)
+            for buffer, ranks in zip(USER_BUFFERS, having, strict=True)
+            for rank in self._ranks
+            if rank in ranks and part_offset(plan, rank, buffer)[0] in reached_by_peers
+        }
+        tensors = IslandMemory(lengths, self._group.transport, [], self._stream)
+        copies_in, copies_out = [], []
+        for (rank, buffer), length in lengths.items():
+            tensor, own = tensors.addresses[rank, buffer], self.address(rank, buffer)
+            copy_on_device(tensor, own, length, self._stream.ptr)
+            if buffer is Buffer.INPUT:
+                copies_in.append(partial(copy_on_device, own, tensor, length))
+            else:
+                copies_out.append(partial(copy_on_device, tensor, own, length))
+        self.enqueue = in_turn([*copies_in, launch, *copies_out])
+        yield
+        self.enqueue = launch
+        tensors.free()
 
     def address(self, rank: int, buffer: Buffer) -> int:
         held, parts = part_offset(self.plan, rank, buffer)

@@ -19,8 +19,8 @@ from orch.plans.ir import USER_BUFFERS
 from orch.plans.nccl import PAIRS
 from orch.records import NcclChoice, NcclDefault, NcclDefaults
 from orch.runtime.cuda.group import CudaGroup
-from orch.runtime.cuda.nccl import Nccl, OwnCall, new_unique_id
-from orch.runtime.cuda.nccl_configured import ConfiguredCommunicator
+from orch.runtime.cuda.nccl import Nccl, OwnCall
+from orch.runtime.cuda.nccl_api import new_unique_id
 from orch.runtime.nccl_lines import choices_in, offer_in
 from orch.runtime.transport import agreed, all_gather
 
@@ -57,7 +57,7 @@ class OwnCollectives:
         send, recv = (bench.address(rank, buffer) for buffer in USER_BUFFERS)
         reduction, bench.tolerance = ("avg", _AVERAGE_ERROR) if pattern.divisor > 1 else (pattern.reduction, 0)
         call = OwnCall(plan.collective, plan.root, reduction, pattern.dtype, bench.layout.part_bytes, send, recv)
-        bench.use(nccl.collective(call), lambda: None)
+        bench.use(partial(nccl.collective, call), lambda: None)
         stream.raise_if_failed = nccl.raise_if_failed
         try:
             if choice.algorithm:
@@ -87,8 +87,7 @@ class OwnCollectives:
                 self._configured.pop(next(iter(self._configured))).abort()
             progress.advance("NCCL's start")
             unique_id = self._from_rank_0(lambda: b"" if self._transport.index else new_unique_id())
-            making = partial(ConfiguredCommunicator, choice)
-            nccl = Nccl(self._transport.size, unique_id, self._transport.index, making)
+            nccl = Nccl(self._transport.size, unique_id, self._transport.index, choice)
         self._configured[choice] = nccl
         return nccl
 
@@ -121,9 +120,8 @@ class OwnCollectives:
         progress.advance("asking NCCL for its own choices")
         stream.begin_capture()
         for name, count in calls:
-            self._default.collective(OwnCall(name, 0, "sum", DATA_TYPES["float16"], 2 * count, buffer, buffer))(
-                stream.ptr
-            )
+            call = OwnCall(name, 0, "sum", DATA_TYPES["float16"], 2 * count, buffer, buffer)
+            self._default.collective(call, stream.ptr)
         stream.end_capture()
         choices = self._from_rank_0(lambda: list(choices_in(self._log.take())))
         if len(choices) != len(calls):

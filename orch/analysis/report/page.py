@@ -23,11 +23,11 @@ from orch.db.filters import Filters
 from orch.db.history import select_runs
 from orch.db.traces import load_trace, traced_sizes
 from orch.db.trials import stored_tunings
+from orch.dispatch.results import Tuning
 from orch.errors import UsageError
 from orch.phrases import counted
 from orch.records import Run, Trial
 from orch.sizes import format_size
-from orch.tuning.results import Tuning
 
 _MOST_DETAILED = 20  # runs. A report on more shows them by groups
 _MOST_TRENDS = 8

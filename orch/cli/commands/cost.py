@@ -29,12 +29,12 @@ def cost(
       orch plan cost allgather --gpus 32 --nodes 4 --size 64M --net-gbps 25
     """
     from orch.cli.views.plan import print_cost
+    from orch.dispatch.cost import cost_of, islands_of, on_own_gpus
+    from orch.dispatch.untuned import Situation, untuned_choice
     from orch.loading.naming import bare_collective, plan_for, shape_for
     from orch.plans.checker.coverage import Coverage
     from orch.plans.checker.verdict import examine, refusal
     from orch.plans.layout import usable_size
-    from orch.tuning.cost import cost_of, islands_of, on_own_gpus
-    from orch.tuning.untuned import Situation, untuned_choice
 
     require_one_format(as_json, as_csv)
     for flag, speed in (("--link-gbps", link_gbps), ("--net-gbps", net_gbps)):

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,6 +19,8 @@ from orch.sizes import parse_size
 if TYPE_CHECKING:
     from orch.orchestrator.work.search import Search
     from orch.plans.ir import Plan
+
+_PLUGIN = "libnccl-tuner-orch.so"
 
 
 def _listed(text: str | None) -> list[str]:
@@ -107,7 +110,7 @@ def best(
         str | None, typer.Option("-o", "--output", metavar="FILE", help="Save the tuning, for orch.dispatch.")
     ] = None,
     nccl_tuner: Annotated[
-        bool, typer.Option("--nccl-tuner", help="Write NCCL's winners instead, for NVIDIA's example tuner plugin.")
+        bool, typer.Option("--nccl-tuner", help="Write NCCL's winners instead, for build-nccl-tuner's plugin.")
     ] = False,
     as_json: Json = False,
     as_csv: Csv = False,
@@ -148,7 +151,7 @@ def best(
 def _export_for_nccl(collective: str | None, gpus: int | None, size: str | None, output: str | None) -> None:
     from orch.db.database import Database
     from orch.db.trials import stored_nccl_tunings
-    from orch.tuning.nccl_tuner import tuner_file
+    from orch.dispatch.nccl_tuner import tuner_file
 
     if not output or size:
         raise UsageError("--nccl-tuner writes one file for all sizes. Give -o FILE, and no --size.")
@@ -158,11 +161,25 @@ def _export_for_nccl(collective: str | None, gpus: int | None, size: str | None,
     write_file(output, tuner_file(settings).encode())
     if options.quiet:
         return
-    notice(f"Wrote {output}. Build plugins/tuner/example of NCCL 2.30.3 or later, and give every rank:")
-    notice(f"  NCCL_TUNER_PLUGIN=/path/to/libnccl-tuner-example.so NCCL_TUNER_CONFIG_FILE={shlex.quote(output)}")
+    notice(f"Wrote {output}. Run 'orch build-nccl-tuner' once, and give every rank:")
+    notice(f"  NCCL_TUNER_PLUGIN=/path/to/{_PLUGIN} NCCL_TUNER_CONFIG_FILE={shlex.quote(str(Path(output).absolute()))}")
     for tuned in settings:
         shape = f"{counted(tuned.defaults.ranks, 'rank')} on {counted(tuned.defaults.nodes, 'node')}"
-        notice(f"It has rows for {shape}: {tuned.setting}.")
-    notice(
-        "warning: with any other number of nodes or ranks, as in a subgroup, the plugin gives every call one channel."
-    )
+        notice(f"It has the winners for {shape}: {tuned.setting}.")
+
+
+def build_nccl_tuner(
+    output: Annotated[str, typer.Option("-o", "--output", metavar="FILE", help="Where to write it.")] = _PLUGIN,
+) -> None:
+    """Compile the plugin that gives NCCL the winners of 'orch best --nccl-tuner'. Needs a C compiler.
+
+    \b
+    Examples:
+      orch build-nccl-tuner
+      CC=clang orch build-nccl-tuner -o /shared/libnccl-tuner-orch.so
+    """
+    from orch.dispatch.nccl_tuner import built_plugin
+
+    write_file(output, built_plugin())
+    if not options.quiet:
+        notice(f"Wrote {output}. Give every rank NCCL_TUNER_PLUGIN={shlex.quote(str(Path(output).absolute()))}.")

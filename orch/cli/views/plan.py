@@ -2,9 +2,9 @@
 
 from orch.analysis.plan_summary import PlanSummary
 from orch.cli.output import print_table, say
+from orch.dispatch.cost import Cost
 from orch.phrases import counted, figure
 from orch.sizes import format_size
-from orch.tuning.cost import Cost
 
 
 def print_summary(summary: PlanSummary) -> None:

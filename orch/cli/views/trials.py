@@ -8,14 +8,14 @@ import msgspec
 from orch.cli.common import options
 from orch.cli.output import notice, print_csv, print_json, say
 from orch.cli.views.run import RunPrinter
+from orch.dispatch.candidates import own_geometry
+from orch.dispatch.results import Tuning, winners
 from orch.journal_entry import Entry
 from orch.orchestrator.submitter import Watcher
 from orch.phrases import figure, time_unit
 from orch.plans.ir import Plan
 from orch.records import Run, Trial
 from orch.sizes import format_size
-from orch.tuning.candidates import own_geometry
-from orch.tuning.results import Tuning, winners
 
 _TRIAL_COLUMNS = ("candidate", "size_bytes", "time_us", "status", "best_so_far", "reason")
 

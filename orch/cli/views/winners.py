@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import msgspec
 
 from orch.cli.output import print_csv, print_json, print_table, say
+from orch.dispatch.results import SizeRange, Tuning
 from orch.phrases import figure, time_unit
 from orch.records import Trial
 from orch.sizes import format_size
-from orch.tuning.results import SizeRange, Tuning
 
 
 def _range_row(sizes: SizeRange, winner: Trial) -> list[object]:
@@ -43,7 +43,7 @@ def print_best(tunings: Sequence[Tuning], size: int | None, as_json: bool, as_cs
         flat += [
             msgspec.to_builtins(trial)
             | {"best_so_far": True, "from_bytes": each.first, "to_bytes": each.last}
-            | {"ranks": tuning.ranks, "setting": tuning.setting}
+            | {"ranks": tuning.ranks, "setting": str(tuning.setting)}
             for each, trial in rows
         ]
     if as_json:

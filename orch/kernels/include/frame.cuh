@@ -1,7 +1,7 @@
 // What a thread knows while it runs: its block's row of slots, and its launch's flag.
-// The generated source defines the constants in capitals. See kernels/table.py for the host's side.
+// The generated source defines the constants in capitals. See kernels/table.py and kernels/arguments.py for the host's side.
 #pragma once
-#include "memory.cuh"
+#include "calls.cuh"
 
 constexpr u64 COUNTER_BYTES = 128;
 constexpr u64 IN_DOUBLE_SCRATCH = 1ull << 63;  // marks a plain operand that alternates between two halves
@@ -18,12 +18,11 @@ struct alignas(16) Entry {
 
 // What the first load needs comes last, next to the rows.
 struct Arguments {
+  Check check;
   u64* stamps;  // only a traced kernel uses these
   u64 stamps_per_block;
   const u64* counters;  // the address of each that this agent uses, and then 0
-  u32* faults;          // host memory: [0] says that a wait gave up, and [1 + block] where
-  u32 deadline;         // in 2^20 ns
-  u32 first_row;
+  u32* places;          // host memory: where each block gave up
   const Entry* table;
   u64 units;  // 16-byte units in one slice of a chunk
   u64 part_bytes;
@@ -32,6 +31,8 @@ struct Arguments {
   u64 half_bytes;     // from one half of double scratch to the other
   u32 granule_shift;  // slices take turns in runs of 1 << granule_shift units
   u32 overlap;        // whether the next launch may become resident while this one runs
+  u32 first_row;
+  u32 checking_block;  // the one that swaps the call's signature with the peers, if any does in this launch
   // The rows, resolved by the host. If they are too many: 0, and then the user buffers, for the table's entries.
   u64 values[ROWS_IN_ARGUMENTS ? ROWS * ROW : BASES];
 };
@@ -40,7 +41,16 @@ __shared__ u64 page[ROWS_IN_ARGUMENTS ? 1 : PAGE];
 
 INLINE u32 slice() { return blockIdx.x % SPLIT; }
 INLINE u32 block_number(const Arguments& args) { return args.first_row * SPLIT + blockIdx.x; }
-INLINE void quit() { asm volatile("exit;"); }
+
+template <CheckedBy Who>
+INLINE bool checks_the_call(const Arguments& args) { return CHECKED_BY == Who && blockIdx.x == args.checking_block; }
+
+// Up to here the block may have run beside the stream's previous kernel, and must have touched none of its data.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 struct Frame {
   const Arguments& args;
@@ -81,18 +91,29 @@ struct Frame {
   }
 };
 
+INLINE void run_spare_block(const Check& check) {
+  u64 outbox = first_outbox(check);
+  await_previous_kernel();
+  send_signature(check, outbox);
+  await_signatures(check);
+}
+
 // The launch count is only asked for here. Nothing waits for it before the first data has been asked for too.
 INLINE Frame begin(const Arguments& args) {
   Frame frame{args};
   frame.load_page(0);
-#if __CUDA_ARCH__ >= 900
-  // Up to here the block may have run beside the stream's previous kernel, and has touched none of its data.
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  u64 outbox = checks_the_call<CheckedBy::last_block>(args) ? first_outbox(args.check) : 0;
+  await_previous_kernel();
   if constexpr (COUNTS_LAUNCHES) frame.launches = load_fresh(frame.own_launches()), frame.aborted = load_fresh(args.aborted);
+  if (checks_the_call<CheckedBy::last_block>(args)) {
+    send_signature(args.check, outbox);
+  } else if (args.overlap) {
+    // The next kernel starts once every block has said this or ended. The checking block never says it, and is the last
+    // to start. So the next kernel takes no multiprocessor until every peer has the room that this call needs.
 #if __CUDA_ARCH__ >= 900
-  if (args.overlap) asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  }
   return frame;
 }
 
@@ -101,6 +122,7 @@ INLINE void finish(const Frame& frame) {
     __syncwarp();
     if (threadIdx.x % 32 == 0) *frame.own_launches() = frame.flag() == 0xfffffffe ? 0 : frame.flag();
   }
+  if (checks_the_call<CheckedBy::last_block>(frame.args)) await_signatures(frame.args.check);
 }
 
 // The block's barrier. A thread that gave up has left, and the others then follow it.

@@ -12,8 +12,8 @@ enum class Packets {
 
 // A move's slots are its packet sources, plain sources, plain destinations and packet destinations. If it has sources
 // of both kinds, the next says how many packets are added before its one plain source. Its bounds come last.
-template <int PacketSources, int PlainSources, int PlainDestinations, int PacketDestinations, Reduction R, Packets P,
-          int Divisor, bool PlainScratch>
+template <int PacketSources, int PlainSources, int PlainDestinations, int PacketDestinations, class A, Packets P,
+          bool PlainScratch>
 struct Shape {
   static_assert(!PacketSources || PlainSources <= 1);
   static constexpr int packet_sources = PacketSources, plain_sources = PlainSources;
@@ -27,10 +27,10 @@ struct Shape {
   static constexpr int turn_at = packets_at + PacketDestinations;
   static constexpr int bounds_at = turn_at + (PacketSources && PlainSources);
   static constexpr int slots = bounds_at + (FIT == Fit::even ? 0 : 3);
-  static constexpr bool any_turn_will_do = PacketSources == 1 && R == Reduction::sum;
+  static constexpr bool any_turn_will_do = PacketSources == 1 && A::reduction == Reduction::sum;
 
   template <int N>
-  using Sum = Total<R, PacketSources + PlainSources, Divisor, N>;
+  using Sum = Total<A, PacketSources + PlainSources, N>;
 };
 
 template <class S>

@@ -112,13 +112,15 @@ INLINE u32 load_fresh(const u32* address) {
   return value;
 }
 
-INLINE void make_negative(u64 address) {
-  asm volatile("red.relaxed." ORCH_SCOPE ".global.or.b64 [%0], 0x8000000000000000;" :: "l"(address) : "memory");
+INLINE void set_bits(u64 address, u64 bits) {
+  asm volatile("red.relaxed." ORCH_SCOPE ".global.or.b64 [%0], %1;" :: "l"(address), "l"(bits) : "memory");
 }
 
-INLINE void increment_relaxed(u64 address) {
-  asm volatile("red.relaxed." ORCH_SCOPE ".global.add.u64 [%0], 1;" :: "l"(address) : "memory");
+INLINE void add_relaxed(u64 address, u64 value) {
+  asm volatile("red.relaxed." ORCH_SCOPE ".global.add.u64 [%0], %1;" :: "l"(address), "l"(value) : "memory");
 }
+
+INLINE void increment_relaxed(u64 address) { add_relaxed(address, 1); }
 
 // After a block barrier, this publishes the stores of every thread in the block.
 INLINE void increment_release(u64 address) {

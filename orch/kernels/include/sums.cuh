@@ -2,21 +2,47 @@
 #pragma once
 #include "memory.cuh"
 
-template <Reduction R, int Sources, int Divisor, int N>
+constexpr int power_of_two_from(int least) { return least <= 1 ? 1 : 2 * power_of_two_from((least + 1) / 2); }
+
+// The two steps of an average of floating-point numbers. plans/lowering/reduction.py has the reason.
+constexpr float SOURCE_FACTOR = 1.0f / power_of_two_from(RANKS);
+constexpr float RESULT_DIVISOR = RANKS * SOURCE_FACTOR;
+
+template <Reduction R, bool ScalesSources, bool DividesResult>
+struct Arithmetic {
+  static constexpr Reduction reduction = R;
+  static constexpr bool averages = ScalesSources || DividesResult;
+
+  INLINE static float scaled(float value) { return ScalesSources ? __fmul_rn(value, SOURCE_FACTOR) : value; }
+  INLINE static float divided(float value) { return DividesResult ? value / RESULT_DIVISOR : value; }
+
+  // These two take one 32-bit element. Whole numbers are not scaled, and round towards zero.
+  INLINE static u32 scaled_word(u32 word) {
+    return TYPE == Type::float32 && ScalesSources ? __float_as_uint(scaled(__uint_as_float(word))) : word;
+  }
+
+  INLINE static u32 divided_word(u32 word) {
+    if constexpr (!DividesResult) return word;
+    else if constexpr (TYPE == Type::float32) return __float_as_uint(divided(__uint_as_float(word)));
+    else return TYPE == Type::int32 ? u32(int(word) / RANKS) : word / RANKS;
+  }
+};
+
+template <class A, int Sources, int N>
 struct Total {
   // Two numbers round alike either way, since float32 has more than twice their digits.
-  static constexpr bool WIDE = is_narrow<TYPE> && R == Reduction::sum && (Sources > 2 || Divisor > 1);
+  static constexpr bool WIDE = is_narrow<TYPE> && A::reduction == Reduction::sum && (Sources > 2 || A::averages);
   Words<N> words;
   float low[N], high[N];
 
   INLINE void add(bool is_first, const Words<N>& value) {
     UNROLL for (int i = 0; i < N; ++i) {
-      u32 word = value.word[i];
       if constexpr (WIDE) {
-        float a = widen<TYPE>(word), b = widen<TYPE>(word >> 16);
+        float a = A::scaled(widen<TYPE>(value.word[i])), b = A::scaled(widen<TYPE>(value.word[i] >> 16));
         low[i] = is_first ? a : low[i] + a, high[i] = is_first ? b : high[i] + b;
       } else {
-        words.word[i] = is_first ? word : reduce_word<TYPE, R>(words.word[i], word);
+        u32 word = A::scaled_word(value.word[i]);
+        words.word[i] = is_first ? word : reduce_word<TYPE, A::reduction>(words.word[i], word);
       }
     }
   }
@@ -24,8 +50,8 @@ struct Total {
   INLINE Words<N> result() const {
     Words<N> result;
     UNROLL for (int i = 0; i < N; ++i) {
-      if constexpr (WIDE) result.word[i] = narrow_pair<TYPE>(low[i] / Divisor, high[i] / Divisor);
-      else result.word[i] = Divisor > 1 ? divide_word<TYPE, Divisor>(words.word[i]) : words.word[i];
+      if constexpr (WIDE) result.word[i] = narrow_pair<TYPE>(A::divided(low[i]), A::divided(high[i]));
+      else result.word[i] = A::divided_word(words.word[i]);
     }
     return result;
   }

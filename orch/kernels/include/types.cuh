@@ -27,7 +27,8 @@ struct Choice<false, A, B> { using type = B; };
 
 enum class Type { float16, bfloat16, float32, int32, uint32, uint8 };  // bytes are only moved
 enum class Reduction { sum, min, max };
-enum class Fit { even, padded, misaligned };  // see kernels/geometry.py
+enum class Fit { even, padded, misaligned };               // see kernels/geometry.py
+enum class CheckedBy { nobody, spare_block, last_block };  // likewise
 
 template <Type T>
 constexpr bool is_narrow = T == Type::float16 || T == Type::bfloat16;
@@ -64,11 +65,10 @@ INLINE u32 narrow_pair(float low, float high) {
 #endif
 }
 
-// A NaN wins a minimum or a maximum, as it does in NumPy.
 template <Reduction R, class Number>
 INLINE Number reduce(Number a, Number b) {
   if constexpr (R == Reduction::sum) return a + b;
-  return (R == Reduction::min ? a < b : a > b) || a != a ? a : b;
+  return R == Reduction::min ? min(a, b) : max(a, b);  // as in NCCL, a NaN loses to any number
 }
 
 template <Type T, Reduction R>
@@ -93,11 +93,4 @@ INLINE u32 reduce_word(u32 a, u32 b) {
     result = reduce<R>(a, b);
   }
   return result;
-}
-
-// Of a 32-bit element. Whole numbers round towards zero.
-template <Type T, int Divisor>
-INLINE u32 divide_word(u32 a) {
-  if constexpr (T == Type::float32) return __float_as_uint(__uint_as_float(a) / Divisor);
-  return T == Type::int32 ? u32(int(a) / Divisor) : a / Divisor;
 }

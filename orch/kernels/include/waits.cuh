@@ -7,21 +7,21 @@
 INLINE void abort_launches(const Arguments& args) {
   if (atomicExch(args.aborted, 1)) return;
   ROLLED for (const u64* counter = args.counters; *counter; ++counter)
-    ROLLED for (int j = 0; j < SPLIT; ++j) make_negative(*counter + j * COUNTER_BYTES);
+    ROLLED for (int j = 0; j < SPLIT; ++j) set_bits(*counter + j * COUNTER_BYTES, 1ull << 63);
   fence();
 }
 
-// Once a wait's deadline has passed, or another wait has given up, records the slot that it waited on and exits.
-// Returns when the wait began.
+// On a fault, its own or another thread's, a wait records the slot that it waited on and gives up.
+// Returns when the wait began, if it is to go on.
 __device__ __noinline__ u32 check_deadline(const Arguments& args, u32 slot, u32 since) {
-  u32 now = device_nanoseconds() >> 20;
-  bool expired = since && now - since > args.deadline;
-  if (!expired && !load_fresh(args.aborted)) return since ? since : now;
+  if (!since) since = ticks();
+  Fault fault = look_for_fault(args.check, ticks() - since);
+  if (fault == Fault::none) return since;
   abort_launches(args);
-  volatile u32* faults = args.faults;
-  if (expired || !faults[1 + block_number(args)]) faults[1 + block_number(args)] = slot << 3 | u32(FIT) << 1 | expired;
-  faults[0] = 1;
-  quit();
+  volatile u32* place = args.places + block_number(args);
+  bool timed_out = fault == Fault::timed_out;
+  if (timed_out || !*place) *place = slot << 3 | u32(FIT) << 1 | timed_out;
+  give_up(args.check, fault);
   return 0;
 }
 

@@ -19,6 +19,7 @@ import ray
 from orch.errors import ResourceError, TooFewNodesError, UsageError
 from orch.orchestrator.cluster import ray_internals
 from orch.orchestrator.cluster.autoscaling import once_grown
+from orch.orchestrator.cluster.departures import dead_nodes
 from orch.orchestrator.cluster.private_ray import LOOPBACK, OBJECT_STORE_BYTES, private_ray
 from orch.orchestrator.placement import Placement, demand_for, place
 from orch.records import Node
@@ -70,7 +71,9 @@ class Cluster:
         """An autoscaling cluster is first grown, if need be. `check` is called while that takes."""
 
         def on_live_nodes() -> Placement:
-            return place(ranks, settings, self.nodes(settings.backend != "cpu"), self.owned)
+            live = self.nodes(settings.backend != "cpu")
+            dead = dead_nodes(live) if settings.exclude and not self.owned else []
+            return place(ranks, settings, live, self.owned, dead)
 
         try:
             placement = on_live_nodes()

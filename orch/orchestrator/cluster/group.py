@@ -7,7 +7,6 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from itertools import groupby
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import psutil
@@ -18,6 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orch.agents.agent import Agent
 from orch.agents.measure import Measurement
+from orch.dispatch.setting import Setting
 from orch.environment import parse_variables
 from orch.errors import FaultError, NodeLeftError, OrchError, ResourceError
 from orch.journal_entry import Entry
@@ -25,8 +25,9 @@ from orch.orchestrator.cluster import ray_internals
 from orch.orchestrator.cluster.actor import AgentActor, Pending
 from orch.orchestrator.cluster.stalls import StallWatch, stall_error
 from orch.orchestrator.journal import Journal
+from orch.orchestrator.node_names import given_name
 from orch.orchestrator.placement import Placement
-from orch.phrases import counted, listed
+from orch.phrases import listed
 from orch.plans.ir import Plan
 from orch.plans.lowering.program import Program, Topology
 from orch.runtime.installation import installed_versions, version_conflicts
@@ -91,7 +92,12 @@ class AgentGroup:
         self._gather(dict(enumerate(starts)), limit)
         described = self.call_within(limit, Agent.connect)
         self.topology = Topology(placement.agent_of_rank, tuple(agent.island for agent in described))
-        self.agents = [replace(agent, ranks=tuple(self.topology.ranks_of(j))) for j, agent in enumerate(described)]
+        # In a container the host is a pod, and only the Ray node's name says which machine that is.
+        machines_by_node = {node.id: given_name(node) for node, _ in placement.seats}
+        self.agents = [
+            replace(agent, ranks=tuple(self.topology.ranks_of(j)), host=machines_by_node.get(agent.node) or agent.host)
+            for j, agent in enumerate(described)
+        ]
         noted = self.call(lambda agent: agent.backend.peer_notes) if len(set(self.topology.island_of_agent)) > 1 else []
         self.peer_notes = list(dict.fromkeys(note for notes in noted for note in notes))
         for note in self.peer_notes:
@@ -116,7 +122,13 @@ class AgentGroup:
         return min(limit_s or _WAIT_DEADLINE_SECONDS, 0.8 * self._stall_s)
 
     def measure(
-        self, plan: Plan, size: int, settings: Settings, patience_s: float, limit_s: float | None
+        self,
+        plan: Plan,
+        size: int,
+        settings: Settings,
+        patience_s: float,
+        limit_s: float | None,
+        times_copies: bool = False,
     ) -> list[Measurement]:
         """`patience_s` bounds each wait in a kernel, and `limit_s` the whole. The plan must have been loaded.
 
@@ -124,7 +136,7 @@ class AgentGroup:
         """
         deadline = time.monotonic() + (limit_s or math.inf) + _REPORTING_SECONDS
         limit = Limit(deadline, ResourceError(f"the --timeout of {settings.timeout or 0:g} s has passed"))
-        return self.call_within(limit, Agent.measure, plan.digest, size, settings, patience_s)
+        return self.call_within(limit, Agent.measure, plan.digest, size, settings, patience_s, times_copies)
 
     def measure_pairs(
         self, programs: Mapping[tuple[int, int], Program], size: int, settings: Settings, patience_s: float
@@ -164,16 +176,8 @@ class AgentGroup:
     def gpus_used(self) -> int:
         return len({agent.gpu.uuid for agent in self.agents if agent.gpu})
 
-    def setting(self, apart: bool) -> str:
-        """The hardware, placement and way of timing. Times compare only within one, and tunings are found by it."""
-        models = "/".join(sorted({agent.gpu.model for agent in self.agents if agent.gpu}))
-        hardware = f"{self.gpus_used} x {models}" if models else "the CPU back end"
-        islands = groupby(self.agents, lambda agent: (agent.node, agent.island))
-        shape = " | ".join("+".join(str(len(agent.ranks)) for agent in members) for _, members in islands)
-        nodes = counted(len({agent.node for agent in self.agents}), "node")
-        # What NCCL only logs changes no time.
-        chosen = "".join(f", {n}={value}" for n, value in sorted(self._variables.items()) if "NCCL_DEBUG" not in n)
-        return f"{hardware}, {nodes}, ranks by agent {shape}{', timed apart' * apart}{chosen}"
+    def setting(self, settings: Settings) -> Setting:
+        return Setting.of_run(self.agents, settings)
 
     @property
     def software(self) -> str:

@@ -46,7 +46,7 @@ def _how_it_ran(program: Program, on_gpu: bool) -> list[str]:
     if any(end.kind == "island" for op in program.ops() if isinstance(op, Post) for end in op.counters):
         notes.append("Times include a barrier among each island's agents, which orch added.")
     if AVERAGE in names:
-        notes.append("Times include the pass that divides each sum by the number of ranks.")
+        notes.append("Times include the two passes of an average, which scale the inputs and divide the sums.")
     if on_gpu and (fenced := sorted(program.safeguards.fenced_ops & names)):
         notes.append(f"orch fenced {', '.join(fenced)} wherever earlier stores could depend on it.")
     return notes

@@ -13,6 +13,9 @@ import msgspec
 from orch.db.database import Database
 from orch.db.journal import read_entries
 from orch.db.values import Subject
+from orch.dispatch.candidates import MOST_CHANNELS, Candidate, Space, built_ins, candidates, label_plans
+from orch.dispatch.results import Tuning
+from orch.dispatch.setting import Setting
 from orch.errors import OrchError, UsageError
 from orch.loading.choices import PlanChoices, combinations
 from orch.loading.naming import PlanLike, bare_collective, is_python, nccl_for, plan_for
@@ -26,8 +29,6 @@ from orch.plans.ir import Plan
 from orch.plans.nccl import NOT_IN_PLACE, parse_stored, with_choice
 from orch.records import Run, Trial
 from orch.settings import Settings, as_list, make_geometry
-from orch.tuning.candidates import MOST_CHANNELS, Candidate, Space, built_ins, candidates, label_plans
-from orch.tuning.results import Tuning
 
 
 class _Stored(msgspec.Struct):
@@ -96,7 +97,7 @@ class Search:
                 tried = [*self.plans.values(), *(each.plan for each in self._of_nccl())]
                 sources = {plan.digest: plan.source for plan in tried}
                 shape = self.first.collective, self.first.ranks
-                return Tuning(*shape, outcome.setting, outcome.trials, sources.__getitem__, run.backend or "")
+                return Tuning(*shape, Setting.of_run(run.agents, run.settings), outcome.trials, sources.__getitem__)
         raise OrchError(run.error or f"The search, run {run.id}, was cancelled. Run it again to resume.")
 
 

@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from orch.db.database import patiently
 from orch.db.trials import stored_trials, stored_tunings, was_tuned_in_another_form
+from orch.dispatch.candidates import MOST_CHANNELS, NO_GEOMETRY, Candidate, Space, candidate, candidates
+from orch.dispatch.results import best_trial
+from orch.dispatch.tuned import tuned_candidate
+from orch.dispatch.untuned import Situation, filling_split, untuned_choice
 from orch.errors import UnsoundSizeError
 from orch.orchestrator.cluster.group import AgentGroup
 from orch.orchestrator.work.interface import AttemptContext
@@ -14,10 +18,6 @@ from orch.plans.checker.verdict import Checked, examine
 from orch.plans.ir import Plan
 from orch.settings import Geometry, Settings
 from orch.sizes import format_size
-from orch.tuning.candidates import MOST_CHANNELS, NO_GEOMETRY, Candidate, Space, candidate, candidates
-from orch.tuning.choosing import Policy
-from orch.tuning.results import best_trial
-from orch.tuning.untuned import Situation, filling_split, untuned_choice
 
 
 class Choices(NamedTuple):
@@ -51,7 +51,7 @@ class OnePlan:
         return ""
 
     def choose(self, group: AgentGroup, sizes: Sequence[int]) -> Choices:
-        plan, settings, setting = self.plan, self._settings, group.setting(self._settings.apart)
+        plan, settings, setting = self.plan, self._settings, group.setting(self._settings)
         by_size = dict.fromkeys(sizes, Candidate("", plan, settings.geometry))
         if not settings.tuned:
             has_own_gpus = group.gpus_used and len(group.agents) == plan.ranks
@@ -87,7 +87,7 @@ class OnePlan:
 
 class OwnCollective(OnePlan):
     def choose(self, group: AgentGroup, sizes: Sequence[int]) -> Choices:
-        plan, settings, setting = self.plan, self._settings, group.setting(self._settings.apart)
+        plan, settings, setting = self.plan, self._settings, group.setting(self._settings)
         by_size, notes = dict.fromkeys(sizes, Candidate("", plan, NO_GEOMETRY)), []
         if not settings.tuned:
             return Choices(by_size, [])
@@ -111,17 +111,17 @@ class AsACommunicatorWould(OnePlan):
         self._inplace = inplace
 
     def choose(self, group: AgentGroup, sizes: Sequence[int]) -> Choices:
-        plan, settings, setting = self.plan, self._settings, group.setting(self._settings.apart)
+        plan, settings, setting = self.plan, self._settings, group.setting(self._settings)
         stored = (
             patiently(lambda: stored_tunings(self._database, plan.collective, plan.ranks)) if settings.tuned else []
         )
-        policy = Policy(tunings=tuple(tuning for tuning in stored if tuning.setting == setting))
+        tuning = next((each for each in stored if each.setting == setting), None)
         islands = tuple(map(group.topology.island_of, range(plan.ranks)))
         sharing = max(len(agent.ranks) for agent in group.agents) if group.gpus_used else None
         by_size, notes = {}, []
         for size in sizes:
             call = Situation.without_copies(plan, self._inplace, islands, size, sharing)
-            choice = policy.tuned(call, settings.dtype)
+            choice = tuning and tuned_candidate(tuning, call, settings.dtype, settings.op or "sum")
             if choice and not self.admit(choice.plan, size, choice.geometry.split):
                 notes.append(f"At {format_size(size)}, --tuned chose {choice.name}.")
             else:

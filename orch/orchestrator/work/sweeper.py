@@ -11,6 +11,7 @@ from orch.agents.measure import Measurement
 from orch.db.database import patiently
 from orch.db.history import find_run
 from orch.db.values import PackedTrace, Sampled
+from orch.dispatch.candidates import Candidate
 from orch.errors import OrchError
 from orch.journal_entry import Entry
 from orch.orchestrator.cluster.group import AgentGroup
@@ -28,7 +29,6 @@ from orch.records import Skipped
 from orch.settings import Settings
 from orch.sizes import format_size
 from orch.tracing import events
-from orch.tuning.candidates import Candidate
 
 
 class Sweeper:
@@ -63,7 +63,7 @@ class Sweeper:
                 digest: lower(chosen, group.topology, self._chooser.verdicts[digest], op=settings.op)
                 for digest, chosen in {choice.plan.digest: choice.plan for choice in choices.values()}.items()
             }
-            done = writer.placed(group.agents, group.setting(settings.apart))
+            done = writer.placed(group.agents, str(group.setting(settings)))
             how = (note for program in programs.values() for note in method_notes(program, group, settings, with_nccl))
             writer.describe(notes=[*dict.fromkeys(how), *notes])
             if done:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import product
+from statistics import fmean
 
 from msgspec.structs import asdict, replace
 
@@ -12,6 +13,8 @@ from orch.agents.agent import Agent
 from orch.db.database import patiently
 from orch.db.trials import stored_trials
 from orch.db.values import Sampled, TrialConditions
+from orch.dispatch.candidates import Candidate, candidate, nccl_candidate, own_geometry
+from orch.dispatch.results import beats_beyond_noise, winners, winners_by_margin
 from orch.errors import OrchError, OutOfMemoryError, StallError, UnsoundSizeError, UnsupportedError
 from orch.journal_entry import Entry, Outcome
 from orch.orchestrator.work.interface import AttemptContext
@@ -26,8 +29,6 @@ from orch.plans.lowering.lower import lower
 from orch.records import NcclChoice, Trial
 from orch.settings import Geometry
 from orch.sizes import format_size
-from orch.tuning.candidates import Candidate, candidate, nccl_candidate, own_geometry
-from orch.tuning.results import beats_beyond_noise, winners, winners_by_margin
 
 _COMPILED_TOGETHER = 32  # few enough that a budget is not overrun by much
 _FINALISTS, _TURNS_OF_NCCL = 2, 3
@@ -44,6 +45,7 @@ class Tuner:
     def __init__(self, search: Search, attempt: AttemptContext) -> None:
         self._search, self._settings, self._attempt = search, search.settings, attempt
         self._placement = placement = attempt.placement
+        self._on_cpu = placement.backend == "cpu"
         self._journal, self._writer = attempt.journal, attempt.journal.writer
         self._candidates = search.candidates(placement)
         self._sizes = tuning_sizes(search.first, self._settings, placement.backend)
@@ -80,7 +82,7 @@ class Tuner:
                 f"The budget ended the search with {counted(left, 'trial')} to go. Run it again to resume."
             )
         trials = list(self._trials.values())
-        self._journal.add(Entry(outcome=Outcome(self._setting, trials)))
+        self._journal.add(Entry(outcome=Outcome(trials)))
         results = (winner_result(self._plans[trial.plan_digest], trial) for trial in winners(trials))
         self._writer.add_results([Sampled(position, result) for position, result in enumerate(results)])
         return trials
@@ -99,8 +101,8 @@ class Tuner:
     def _start_agents(self) -> None:
         self._agents.close()
         self._group = self._agents.enter_context(self._attempt.agents(self._settings, with_nccl=bool(self._nccl)))
-        self._setting = self._group.setting(self._settings.apart)
-        self._writer.placed(self._group.agents, self._setting)
+        self._setting = self._group.setting(self._settings)
+        self._writer.placed(self._group.agents, str(self._setting))
         self._unlowered: dict[str, str] = {}
         for digest, plan in self._plans.items():
             if self._verdict(plan) != "error":
@@ -114,7 +116,7 @@ class Tuner:
 
     def _try_nccl_ahead(self) -> Iterator[tuple[Key, Trial]]:
         """Each of its candidates needs a communicator, which is slow to start, and so takes all the sizes at once."""
-        self._writer.add_nccl_defaults(self._setting, self._group.call(Agent.nccl_defaults)[0])
+        self._writer.add_nccl_defaults(str(self._setting), self._group.call(Agent.nccl_defaults)[0])
         wanted = ((each, size) for each in self._candidates if each.plan.nccl for size in self._sizes)
         untried = [
             (each, size) for each, size in wanted if (each.plan.digest, size, each.geometry) not in self._earlier
@@ -134,7 +136,9 @@ class Tuner:
         stored = patiently(
             lambda: stored_trials(self._writer.database, self._setting, self._plans, self._group.software)
         )
-        kept = {_key(t): t for t in stored if t.dtype == self._settings.dtype and t.status in ("ok", "wrong")}
+        # A trial that lacks its time on ordinary tensors could never serve them.
+        settled = (t for t in stored if t.status == "wrong" or t.ordinary_time_us or (t.time_us and self._on_cpu))
+        kept = {_key(t): t for t in settled if t.dtype == self._settings.dtype}
         wanted = ((each.plan.digest, size, each.geometry) for each in self._candidates for size in self._sizes)
         if resumed := sum(key in kept for key in wanted):
             self._journal.warn(
@@ -164,7 +168,7 @@ class Tuner:
                 yield trial
 
     def _store(self, trials: Sequence[Trial]) -> None:
-        self._writer.add_trials(TrialConditions(self._placement.backend, self._setting, self._group.software), trials)
+        self._writer.add_trials(TrialConditions(self._setting, self._group.software), trials)
 
     def _obstacle(self, each: Candidate, size: int) -> dict[str, str] | None:
         if self._verdict(each.plan) == "error":
@@ -190,7 +194,7 @@ class Tuner:
         settings = self._settings.with_geometry(trial.geometry)
         patience = self._group.patience(self._settings.timeout, self._verdict(each.plan) == "ok")
         try:
-            measurement, *_ = self._group.measure(each.plan, size, settings, patience, self._settings.timeout)
+            measurement, *_ = self._group.measure(each.plan, size, settings, patience, self._settings.timeout, True)
         except (UnsupportedError, OutOfMemoryError) as error:  # all agents refuse together, and stay usable
             return replace(trial, status="unsupported", reason=str(error))
         except StallError:  # no fault of the candidate's
@@ -205,7 +209,8 @@ class Tuner:
             return replace(trial, status="unsupported", reason=reason)
         if each.plan.nccl and each.plan.nccl.algorithm and measurement.used != each.plan.nccl:
             return replace(trial, status="unsupported", reason=f"NCCL ran {measurement.used} instead")
-        return replace(trial, time_us=measurement.time_us, **asdict(measurement.used or NcclChoice()))
+        times = {"time_us": measurement.time_us, "ordinary_time_us": measurement.ordinary_time_us}
+        return replace(trial, **times, **asdict(measurement.used or NcclChoice()))
 
     def _contenders(self, digests: Container[str], size: int) -> tuple[list[Trial], list[Trial]]:
         """The trials of these plans, and the fastest first. None of the latter if their winner stands from before."""
@@ -215,12 +220,18 @@ class Tuner:
 
     def _timed_again(self, finalists: list[Candidate], size: int, turns: int) -> list[tuple[Trial, list[float]]]:
         """In turn. For each, its mean or its fault, and its times."""
-        again, retimed = [self._try(each, size) for each in finalists * turns], []
+        again = [self._try(each, size) for each in finalists * turns]
+        retimed: list[tuple[Trial, list[float]]] = []
         for position in range(len(finalists)):
             own = again[position :: len(finalists)]
             times = [trial.time_us for trial in own if trial.time_us]
             faulty = [trial for trial in own if not trial.time_us]
-            retimed.append((faulty[0], []) if faulty else (replace(own[0], time_us=sum(times) / len(times)), times))
+            if faulty:
+                retimed.append((faulty[0], []))
+                continue
+            ordinary = [trial.ordinary_time_us for trial in own if trial.ordinary_time_us]
+            means = {"time_us": fmean(times), "ordinary_time_us": fmean(ordinary) if ordinary else None}
+            retimed.append((replace(own[0], **means), times))
         return retimed
 
     def _confirm_nccl(self, default: Plan, size: int) -> None:
@@ -242,7 +253,7 @@ class Tuner:
         contends = (ranked[0].time_us or 0) < _CONTENDING * best_us
         default = own_geometry(plan)
         geometries = dict.fromkeys([*(trial.geometry for trial in ranked[: _FINALISTS if contends else 1]), default])
-        finalists = [candidate(label, plan, geometry, self._placement.backend == "cuda") for geometry in geometries]
+        finalists = [candidate(label, plan, geometry, not self._on_cpu) for geometry in geometries]
         retimed = [trial for trial, _ in self._timed_again(finalists, size, 2 if contends else 1)]
         # The default is timed even if the search leaves it out, but then cannot win.
         self._settle(tried, retimed, winners_by_margin((t for t in retimed if _key(t) in self._trials), default))

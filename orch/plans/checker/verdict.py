@@ -52,6 +52,16 @@ def examine(plan: Plan, size: int | None = None) -> Checked:
     return conclude(plan, found)
 
 
+_examined: dict[str, Checked] = {}  # by digest
+
+
+def examined_once(plan: Plan) -> Checked:
+    """A job asks about a plan when it chooses it, and again for each group that runs it."""
+    if plan.digest not in _examined:
+        _examined[plan.digest] = examine(plan)
+    return _examined[plan.digest]
+
+
 def conclude(plan: Plan, found: Survey) -> Checked:
     verdict = found.findings.verdict
     sum_order = found.sum_order if verdict == "ok" else None

@@ -1,45 +1,95 @@
-"""Gives a lowered plan the reduction that was chosen at the call."""
+"""Gives a lowered plan the reduction that was chosen at the call.
+
+An average must overflow only where NCCL's would, and NCCL scales every input before it adds. So floating-point inputs
+are first divided by the power of two at or above the number of ranks, which is exact, and the sum is then divided by
+what is left. Whole numbers are summed as they are and divided afterwards, as in NCCL.
+"""
 
 from collections import Counter as Tally
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from orch.plans.collectives import receivers_of
+from orch.plans.collectives import held_buffers, receivers_of, storage
 from orch.plans.ir import Block, Buffer, Move, Operand, Plan, Share, Site, Transfer, with_transfers
-from orch.plans.lowering.program import Phase, Program
+from orch.plans.lowering.program import Exchange, Phase, Program
 
-AVERAGE = "average"  # the op that only divides
+SCALE, AVERAGE = "scale", "average"  # the ops that run before and after a plan with partial sums
+
+
+class Arithmetic(NamedTuple):
+    """How a move combines its sources, and which steps of an average it takes."""
+
+    reduction: str
+    scales_sources: bool = False
+    divides_result: bool = False
 
 
 def with_reduction(program: Program, reduction: str) -> Program:
     if reduction == program.reduction:
         return program
     plan = program.plan
-    if reduction == "avg" and any(1 < len(move.sources) != plan.ranks for op in plan.transfers for move in op.moves):
-        return replace(program, stages=(*program.stages, _averaging(plan)), reduction=reduction)
-    reducing = partial(replace, reduction=reduction)
-    stages = tuple(
-        Phase(tuple(Block(block.rank, with_transfers(block.ops, reducing)) for block in stage.blocks))
+    has_partial_sums = any(1 < len(move.sources) != plan.ranks for op in plan.transfers for move in op.moves)
+    if reduction == "avg" and has_partial_sums:
+        stages = _averaged_in_separate_passes(program)
+    else:
+        stages = _with_each_transfer(program, partial(replace, reduction=reduction))
+    return replace(program, stages=stages, reduction=reduction)
+
+
+def arithmetic_of(op: Transfer, move: Move) -> Arithmetic:
+    """A move that sums every rank's input takes both steps of an average itself."""
+    if op.reduction == "avg":
+        sums = len(move.sources) > 1
+        return Arithmetic("sum", sums, sums)
+    return Arithmetic(op.reduction, op.name == SCALE, op.name == AVERAGE)
+
+
+def _with_each_transfer(program: Program, change: Callable[[Transfer], Transfer]) -> tuple[Phase | Exchange, ...]:
+    return tuple(
+        Phase(tuple(Block(block.rank, with_transfers(block.ops, change)) for block in stage.blocks))
         if isinstance(stage, Phase)
         else stage
         for stage in program.stages
     )
-    return replace(program, stages=stages, reduction=reduction)
 
 
-def arithmetic_of(op: Transfer, move: Move, ranks: int) -> tuple[str, int]:
-    """How a move combines its sources, and what it then divides by. A move that sums every rank also averages."""
-    averages = op.name == AVERAGE or (op.reduction == "avg" and len(move.sources) > 1)
-    return "sum" if op.reduction == "avg" else op.reduction, ranks if averages else 1
+def _averaged_in_separate_passes(program: Program) -> tuple[Phase | Exchange, ...]:
+    """Each pass is a launch of its own, since only the end of a launch shows that no peer still uses a buffer."""
+    plan = program.plan
+    result_replaces_input = plan.collective == "allreduce" and len(held_buffers(plan)) == 1
+
+    def scaled(operand: Operand) -> Operand:
+        """An input that the caller keeps is scaled into a copy, on which the plan then runs."""
+        rank, buffer, chunk = storage(plan, operand)
+        if buffer is not Buffer.INPUT or result_replaces_input:
+            return operand
+        return Operand(rank, Buffer.STAGING, program.extents[rank, Buffer.STAGING] + chunk)
+
+    def on_scaled_inputs(op: Transfer) -> Transfer:
+        moves = (
+            Move(tuple(map(scaled, each.sources)), tuple(map(scaled, each.destinations)), each.chunks)
+            for each in op.moves
+        )
+        return replace(op, moves=tuple(moves))
+
+    inputs = (Operand(rank, Buffer.INPUT, 0) for rank in range(plan.ranks))
+    outputs = (Operand(rank, Buffer.OUTPUT, 0) for rank in receivers_of(plan))
+    return (
+        _pass(plan, SCALE, (Move((own,), (scaled(own),), plan.specs[own.rank].input) for own in inputs)),
+        *_with_each_transfer(program, on_scaled_inputs),
+        _pass(plan, AVERAGE, (Move((scaled(own),), (own,), plan.specs[own.rank].output) for own in outputs)),
+    )
 
 
-def _averaging(plan: Plan) -> Phase:
-    """For a plan with partial sums. Only the end of a launch shows that no peer still uses an output."""
+def _pass(plan: Plan, name: str, moves: Iterable[Move]) -> Phase:
+    """Each rank does its one move with as many blocks as it has in the plan."""
     widths = Tally(block.rank for block in plan.blocks)
     blocks = []
-    for rank in receivers_of(plan):
-        output, width = (Operand(rank, Buffer.OUTPUT, 0),), widths[rank] or 1
-        move = Move(output, output, plan.specs[rank].output)
-        blocks += [Block(rank, (Transfer(Site.added(rank), AVERAGE, (move,), Share(j, width)),)) for j in range(width)]
+    for move in moves:
+        rank = move.sources[0].rank
+        width = widths[rank] or 1
+        blocks += [Block(rank, (Transfer(Site.added(rank), name, (move,), Share(j, width)),)) for j in range(width)]
     return Phase(tuple(blocks))

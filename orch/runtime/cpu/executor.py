@@ -172,7 +172,7 @@ class CpuExecutor:
 
     def _move(self, op: Transfer, move: Move, span: Span) -> None:
         sources = [self._view(source, span) for source in move.sources]
-        total = reduced(sources, *arithmetic_of(op, move, self._plan.ranks))
+        total = reduced(sources, arithmetic_of(op, move), self._plan.ranks)
         for destination in move.destinations:
             self._view(destination, span)[:] = total
             if destination.buffer is Buffer.PACKETS:

@@ -1,27 +1,44 @@
 """One agent's kernels for a program. They serve every size."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from cupy.cuda import driver
+from msgspec import Struct
 
 from orch.dtypes import DATA_TYPES
 from orch.kernels.compiler import compile_cubin
 from orch.kernels.geometry import (
     THREADS_PER_MULTIPROCESSOR,
+    CheckedBy,
     Fit,
     Slicing,
+    longest_granule,
     resident_threads,
     slice_layout,
+    slice_units,
     too_many_blocks,
 )
 from orch.kernels.render import KERNEL_NAME, Kernel, Variant, render
 from orch.kernels.workspace import WorkspaceMap, number_counters
-from orch.plans.layout import UNIT, Layout, require_splittable
+from orch.plans.collectives import collective_of, held_buffers, storage
+from orch.plans.ir import USER_BUFFERS, Buffer, Transfer, simple_ops
+from orch.plans.layout import UNIT, Layout, chunks_per_part, require_splittable
 from orch.plans.lowering.program import Program
+from orch.plans.lowering.stamping import agent_blocks
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import load_module
 from orch.settings import Geometry
+
+
+class LaunchSize(Struct, frozen=True, gc=False):
+    """What a kernel needs to know of a message's size."""
+
+    part_bytes: int
+    units: int  # in one slice of a chunk
+    granule_shift: int
+    fit: Fit  # on aligned buffers
+    # A kernel skips padding. A plan that puts real data there runs on copies of the user buffers that have it.
+    needs_padded_copies: bool
 
 
 class CompiledProgram:
@@ -40,13 +57,37 @@ class CompiledProgram:
             for agent, member in enumerate(group.members)
         )
         self.blocks = sum(len(program.blocks_on(self.agent, phase)) for phase in phases) * self.split
-        self._resident = resident[self.agent]
-        # A launch that is resident early must not take the room of another agent's current one.
+        self.widest_launch, self._resident = widest[self.agent], resident[self.agent]
         room = THREADS_PER_MULTIPROCESSOR // self.threads * group.own.multiprocessors
-        self.may_overlap = self._resident == widest[self.agent] or 2 * self._resident <= room
-        self._variant = Variant(DATA_TYPES[dtype], geometry.packet, self.threads, self.split)
+        launches_on_gpu = len(group.sharing_device_with(self.agent))
+        has_spare_multiprocessors = self._resident + launches_on_gpu <= group.own.multiprocessors
+        # Across islands no kernel can reach every peer, so the caller checks the call.
+        if len(agents) == 1 or len(set(group.islands)) > 1:
+            self.checked_by = CheckedBy.NOBODY
+        elif has_spare_multiprocessors or not program.blocks_on(self.agent, phases[0]):
+            self.checked_by = CheckedBy.SPARE_BLOCK
+            self._resident += launches_on_gpu
+        else:
+            self.checked_by = CheckedBy.LAST_BLOCK
+        # A launch that is resident early must not take the room of another agent's current one.
+        self.may_overlap = launches_on_gpu == 1 or 2 * self._resident <= room
+        self._variant = Variant(
+            DATA_TYPES[dtype], geometry.packet, self.threads, self.split, checked_by=self.checked_by
+        )
         self.counters = number_counters(program)
+        self.buffers = self._user_buffers()
+        self._chunks_per_part = chunks_per_part(program.plan)
+        self._has_parts = collective_of(program.plan).parts_in_message(program.plan.ranks) > 1
+        self._longest_granule = longest_granule(self.threads, self.split)
         self._kernels: dict[tuple[Fit, bool], tuple[Kernel, Any]] = {}
+
+    def _user_buffers(self) -> list[tuple[int, Buffer]]:
+        """Lists those whose pointers a launch needs: the agent's own, and those of peers that its blocks use."""
+        plan = self.program.plan
+        ops = (op for block in agent_blocks(self.program, self.agent) for op in simple_ops(block.ops))
+        operands = {each for op in ops if isinstance(op, Transfer) for move in op.moves for each in move.operands}
+        used = {storage(plan, operand)[:2] for operand in operands if operand.buffer in USER_BUFFERS}
+        return sorted(used.union((rank, buffer) for rank in self.ranks for buffer in held_buffers(plan)))
 
     def kernel(self, fit: Fit, traced: bool = False) -> tuple[Kernel, Any]:
         """The rendered kernel and its loaded function. Tracing leaves its table as it is."""
@@ -61,31 +102,27 @@ class CompiledProgram:
 
     def precompile(self, layout: Layout) -> None:
         """Fills the cache on disk. Safe on any thread, since it does not touch the GPU."""
-        variant = self._variant._replace(fit=self.fit(layout))
+        variant = self._variant._replace(fit=self.size(layout.part_bytes).fit)
         compile_cubin(render(self.program, self.agent, variant).source, str(self.group.capability))
 
     def slicing(self, layout: Layout) -> Slicing:
         return slice_layout(layout, self.threads, self.split)
 
-    def _is_padded(self, layout: Layout) -> bool:
-        return self.slicing(layout).layout.padded_part_bytes != layout.part_bytes
-
-    def needs_padded_copies(self, layout: Layout) -> bool:
-        """A kernel skips padding. A plan that puts real data there runs on copies of the user buffers that have it."""
-        return self.program.safeguards.moves_padding and self._is_padded(layout)
-
-    def fit(self, layout: Layout, pointers: Iterable[int] = ()) -> Fit:
-        if self.needs_padded_copies(layout):
-            return Fit.EVEN
-        if any(address % UNIT for address in pointers) or (
-            layout.size > layout.part_bytes and layout.part_bytes % UNIT
-        ):
-            return Fit.MISALIGNED
-        return Fit.PADDED if self._is_padded(layout) else Fit.EVEN
+    def size(self, part_bytes: int) -> LaunchSize:
+        chunk_bytes = -(-part_bytes // self._chunks_per_part)
+        units, granule = slice_units(chunk_bytes, self._longest_granule, self.split)
+        is_padded = units * UNIT * self.split * self._chunks_per_part != part_bytes
+        needs_copies = is_padded and self.program.safeguards.moves_padding
+        if needs_copies or not is_padded:
+            fit = Fit.EVEN
+        else:
+            fit = Fit.MISALIGNED if self._has_parts and part_bytes % UNIT else Fit.PADDED
+        return LaunchSize(part_bytes, units, granule.bit_length() - 1, fit, needs_copies)
 
     def workspace_map(self, capacity: Layout) -> WorkspaceMap:
         program, chunk_bytes = self.program, self.slicing(capacity).layout.chunk_bytes
-        holds_copies = program.safeguards.moves_padding and (program.sizes_vary or self._is_padded(capacity))
+        may_be_padded = program.sizes_vary or self.size(capacity.part_bytes).needs_padded_copies
+        holds_copies = program.safeguards.moves_padding and may_be_padded
         return WorkspaceMap(program, self.counters, self.split, chunk_bytes, holds_copies)
 
     def workspace_bytes(self, capacity: Layout) -> int:

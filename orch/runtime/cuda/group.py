@@ -14,9 +14,10 @@ from cupy.cuda import driver, runtime
 from orch import progress
 from orch.errors import ResourceError
 from orch.records import Gpu
-from orch.runtime import hardware
+from orch.runtime import hardware, nvml
+from orch.runtime.cuda.launching import DeviceContext
 from orch.runtime.cuda.memory import IslandMemory, Key, process_identity
-from orch.runtime.cuda.nccl import Nccl, new_unique_id
+from orch.runtime.cuda.nccl import Nccl
 from orch.runtime.cuda.probing import probe_peers
 from orch.runtime.cuda.streams import WatchedStream
 from orch.runtime.hardware import Apart, Link, Member
@@ -32,15 +33,16 @@ class CudaGroup:
     """Formed collectively, on each agent's current device."""
 
     def __init__(self, transport: Transport, node: str, nccl: Nccl | None = None) -> None:
-        self.transport, self._nccl = transport, nccl
+        self.transport = transport
         self.device = cupy.cuda.Device()
         self.device.use()
+        self.context = DeviceContext(self.device.id)
         self.capability = int(self.device.compute_capability)
         if self.capability < 70:
             raise ResourceError("orch needs a GPU of compute capability 7.0 or later. Use --backend cpu here.")
         self.can_start_early = hardware.can_start_early(self.capability, runtime.driverGetVersion())
         self.stream = WatchedStream()
-        self.stream.raise_if_failed = nccl.raise_if_failed if nccl else None
+        self._nccl = nccl
         self.gpu = _describe(self.device.id)
         self.own = Member(
             node,
@@ -66,14 +68,14 @@ class CudaGroup:
         if len(set(members)) > len({member.node for member in members}):
             progress.advance("the test of its peers' memory")
             probes = probe_peers([peer for peer in links if not reasons[peer]], self.transport, self.stream)
-            reasons |= {peer: hardware.found_wanting(own, members[peer], links[peer], probes[peer]) for peer in probes}
+            reasons |= {peer: hardware.found_wanting(probe) for peer, probe in probes.items()}
         return {peer: reason for peer, reason in reasons.items() if reason}
 
     def _link(self, member: Member) -> Link | None:
         try:
             peer = runtime.deviceGetByPCIBusId(member.pci_bus_id)
-        except runtime.CUDARuntimeError:  # hidden from this process
-            return None
+        except runtime.CUDARuntimeError:  # it is hidden from this process's CUDA, though not from NVML
+            return nvml.link_between(self.own.uuid, member.uuid)
         if peer == self.device.id:
             return Link(True, True)
         return Link(*(bool(cuda.cuDeviceGetP2PAttribute(each, self.device.id, peer)[1]) for each in _LINK_ATTRIBUTES))
@@ -97,21 +99,15 @@ class CudaGroup:
     def most_on_one_gpu(self) -> int:
         return max(Tally(member.uuid for member in self.members).values())
 
+    @property
+    def has_nccl(self) -> bool:
+        return self._nccl is not None
+
+    def use_nccl(self, nccl: Nccl) -> None:
+        self._nccl = nccl
+
     def nccl(self) -> Nccl:
-        """The first call is collective."""
-        if not self._nccl:
-            progress.advance("NCCL's start")
-            # NCCL remembers a captured buffer by its address, which a later size may get again.
-            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-            gpus = [(member.host, member.pci_bus_id) for member in self.members]
-            if len(set(gpus)) < len(gpus):
-                # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-                os.environ["NCCL_HOSTID"] = f"{self.own.host}-agent-{self.transport.index}"
-            if len({member.host for member in self.members}) == 1:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            unique_id, *_ = all_gather(self.transport, b"" if self.transport.index else new_unique_id())
-            self._nccl = Nccl(self.transport.size, unique_id, self.transport.index)
-            self.stream.raise_if_failed = self._nccl.raise_if_failed
+        assert self._nccl, "the group's owner starts NCCL before anything needs it"
         return self._nccl
 
     def allocate(self, lengths: Mapping[Key, int]) -> IslandMemory[Key]:

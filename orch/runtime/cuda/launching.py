@@ -4,27 +4,54 @@ import functools
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ctypes import addressof, c_void_p
 from typing import Any
 
 import cupy
-import numpy as np
 from cuda.bindings import driver as cuda
 from cupy.cuda import driver, runtime
-from numpy.typing import NDArray
 
 from orch.errors import ResourceError
 from orch.kernels.compiler import compile_cubin
 from orch.runtime.cuda.nccl import Enqueue
 
-_COOPERATIVE = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-_EARLY_START = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError)
+_ATTRIBUTES = cuda.CUlaunchAttributeID
+
+
+def checked(outcome: tuple[Any, ...]) -> Any:
+    """Raises if a call of the driver failed. Otherwise it returns the call's first result, if there is one."""
+    status, *results = outcome
+    driver.check_status(status)
+    return results[0] if results else None
+
+
+class DeviceContext:
+    """Makes a GPU current on any thread, and then restores what was current before.
+
+    CuPy's and PyTorch's own guards restore GPU 0 on a thread that had none, which starts a context there.
+    """
+
+    def __init__(self, device: int) -> None:
+        checked(cuda.cuInit(0))
+        self._context = checked(cuda.cuDevicePrimaryCtxRetain(checked(cuda.cuDeviceGet(device))))
+        self._handle = int(self._context)
+
+    def is_current(self) -> bool:
+        return bool(driver.ctxGetCurrent() == self._handle)
+
+    def __enter__(self) -> None:
+        cuda.cuCtxPushCurrent(self._context)
+
+    def __exit__(self, *_: object) -> None:
+        cuda.cuCtxPopCurrent()
 
 
 @contextmanager
 def explained_cuda_errors() -> Iterator[None]:
     try:
         yield
-    except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
+    except CUDA_ERRORS as error:
         raise ResourceError(
             f"CUDA failed on {socket.gethostname()}: {error}. Run 'orch doctor' to test the GPU and its driver."
         ) from error
@@ -33,8 +60,7 @@ def explained_cuda_errors() -> Iterator[None]:
 @contextmanager
 def relaxed_capture() -> Iterator[None]:
     """Lets this thread allocate and load modules while its caller captures a graph."""
-    status, mode = cuda.cuThreadExchangeStreamCaptureMode(cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    driver.check_status(status)
+    mode = checked(cuda.cuThreadExchangeStreamCaptureMode(cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
     try:
         yield
     finally:
@@ -50,35 +76,55 @@ def load_module(source: str, device: int) -> Any:
 
 
 class KernelLaunch:
-    """A launch with everything but its stream prepared. `arguments` is the kernel's one parameter."""
+    """A launch with everything but its stream prepared. It reads `arguments`, the one parameter, at each call."""
 
     def __init__(
-        self, function: Any, blocks: int, threads: int, arguments: NDArray[Any], cooperative: bool, early: bool
+        self, function: Any, blocks: int, threads: int, arguments: Any, cooperative: bool = False, remote: bool = False
     ) -> None:
-        """`early` lets the kernel start before its predecessor ends. It then waits for that itself."""
-        together, ahead = cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute()
-        together.id, together.value.cooperative = _COOPERATIVE, 1
-        ahead.id, ahead.value.programmaticStreamSerializationAllowed = _EARLY_START, 1
-        attributes = [together] * cooperative + [ahead] * early
+        """`remote` puts the kernel in the memory domain that NCCL uses, so that other kernels' fences ignore it."""
+        attributes = []
+        if cooperative:
+            attributes.append(_attribute(_ATTRIBUTES.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, "cooperative", 1))
+        if remote:
+            domain = cuda.CUlaunchMemSyncDomain.CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE
+            attributes.append(_attribute(_ATTRIBUTES.CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, "memSyncDomain", domain))
+        early = _attribute(
+            _ATTRIBUTES.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            "programmaticStreamSerializationAllowed",
+            1,
+        )
+        self._attributes_before_early, self._stream = len(attributes), 0
         self._configuration = launch = cuda.CUlaunchConfig()
         launch.gridDimX, launch.gridDimY, launch.gridDimZ = blocks, 1, 1
         launch.blockDimX, launch.blockDimY, launch.blockDimZ = threads, 1, 1
-        launch.attrs, launch.numAttrs = attributes, len(attributes)
-        # The driver reads both arrays through bare addresses, so they must live as long as this does.
-        self._arguments, self._parameters = arguments, np.array([arguments.ctypes.data], np.uint64)
+        launch.attrs, launch.numAttrs = [*attributes, early], len(attributes)
+        # The driver reads both through bare addresses, so they must live as long as this does.
+        self._arguments, self._parameters = arguments, c_void_p(addressof(arguments))
         self._call = functools.partial(
-            cuda.cuLaunchKernelEx, launch, cuda.CUfunction(function.ptr), self._parameters.ctypes.data, 0
+            cuda.cuLaunchKernelEx, launch, cuda.CUfunction(function.ptr), addressof(self._parameters), 0
         )
 
-    def __call__(self, stream: int) -> None:
-        self._configuration.hStream = stream
+    def allow_early_start(self, allowed: bool) -> None:
+        """With programmatic dependent launch, the kernel starts before its predecessor ends, and then waits for it."""
+        self._configuration.numAttrs = self._attributes_before_early + allowed
+
+    def enqueue(self, stream: int) -> None:
+        if stream != self._stream:
+            self._configuration.hStream = self._stream = stream
         (status,) = self._call()
         if status:
             driver.check_status(status)
 
 
-def device_copy(destination: int, source: int, length: int) -> Enqueue:
-    return functools.partial(runtime.memcpyAsync, destination, source, length, runtime.memcpyDeviceToDevice)
+def _attribute(kind: Any, field: str, value: Any) -> Any:
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = kind
+    setattr(attribute.value, field, value)
+    return attribute
+
+
+def copy_on_device(destination: int, source: int, length: int, stream: int) -> None:
+    runtime.memcpyAsync(destination, source, length, runtime.memcpyDeviceToDevice, stream)
 
 
 def in_turn(steps: list[Enqueue]) -> Enqueue:

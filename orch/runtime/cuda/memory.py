@@ -19,6 +19,7 @@ from orch.sizes import describe_bytes
 
 Key = TypeVar("Key", bound=Hashable)
 _PROCESS_SALT = uuid.uuid4().hex
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 def process_identity() -> str:
@@ -27,12 +28,35 @@ def process_identity() -> str:
 
 
 def require_free(needed: int) -> None:
-    free, _ = runtime.memGetInfo()
-    if needed > free:
-        raise OutOfMemoryError(
-            f"it needs {describe_bytes(needed)} of GPU memory, and {describe_bytes(free)} are free. "
-            "Use a smaller size, or more GPUs."
-        )
+    if needed > runtime.memGetInfo()[0]:
+        raise _out_of_memory(needed)
+
+
+def _out_of_memory(needed: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"it needs {describe_bytes(needed)} of GPU memory, and {describe_bytes(runtime.memGetInfo()[0])} are free. "
+        "Use a smaller size, or more GPUs."
+    )
+
+
+class PrivateMemory:
+    """It holds allocations that are freed together."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+
+    def allocate(self, length: int) -> int:
+        try:
+            self._addresses.append(runtime.malloc(max(length, 1)))
+        except runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            raise _out_of_memory(length) from None
+        return self._addresses[-1]
+
+    def free(self) -> None:
+        while self._addresses:
+            runtime.free(self._addresses.pop())
 
 
 def upload(address: int, array: NDArray[Any], stream: Any) -> None:
@@ -65,38 +89,47 @@ class HostWords:
 class IslandMemory(Generic[Key]):
     """Zeroed allocations of this agent, and those of its island's other agents mapped beside them.
 
-    Creating and freeing it are collective.
+    Creating it is collective. If one agent lacks the memory, all raise `OutOfMemoryError`.
     """
 
     def __init__(self, lengths: Mapping[Key, int], transport: Transport, island: list[int], stream: Any) -> None:
-        self._transport = transport
-        exported = len(island) > 1
-        self._own = {
-            key: runtime.malloc(round_up(max(length, 1), IPC_GRANULE if exported else 1))
-            for key, length in lengths.items()
-        }
-        for key, address in self._own.items():
-            runtime.memsetAsync(address, 0, lengths[key], stream.ptr)
-        stream.synchronize()
-        self.addresses: dict[Key, int] = dict(self._own)
+        self._transport, self._own = transport, PrivateMemory()
+        self.addresses: dict[Key, int] = {}
         self._mapped: list[int] = []
-        handles = {key: (address, runtime.ipcGetMemHandle(address)) for key, address in self._own.items() if exported}
-        offers = all_gather(transport, (process_identity(), handles))
-        for process, offered in (offers[peer] for peer in island):
-            for key, (address, handle) in offered.items():
-                if process != process_identity():
+        offer: dict[Key, tuple[int, bytes]] | OutOfMemoryError
+        try:
+            offer = self._allocate(lengths, len(island) > 1, stream)
+        except OutOfMemoryError as error:
+            offer = error
+        processes, offers = zip(*all_gather(transport, (process_identity(), offer)), strict=True)
+        if shortage := next((each for each in offers if isinstance(each, OutOfMemoryError)), None):
+            self.free_own()
+            raise shortage
+        for peer in island:
+            for key, (address, handle) in offers[peer].items():
+                if processes[peer] != process_identity():
                     address = runtime.ipcOpenMemHandle(handle)
                     self._mapped.append(address)
                 self.addresses[key] = address
 
-    def unmap(self) -> None:
-        """Every mapping is closed before its owner frees it."""
-        cupy.cuda.Device().synchronize()
-        for address in self._mapped:
-            runtime.ipcCloseMemHandle(address)
-        barrier(self._transport)
+    def _allocate(self, lengths: Mapping[Key, int], exported: bool, stream: Any) -> dict[Key, tuple[int, bytes]]:
+        for key, length in lengths.items():
+            self.addresses[key] = self._own.allocate(round_up(max(length, 1), IPC_GRANULE if exported else 1))
+            runtime.memsetAsync(self.addresses[key], 0, length, stream.ptr)
+        stream.synchronize()
+        return {key: (address, runtime.ipcGetMemHandle(address)) for key, address in self.addresses.items() if exported}
+
+    def close_mappings(self) -> None:
+        while self._mapped:
+            runtime.ipcCloseMemHandle(self._mapped.pop())
+
+    def free_own(self) -> None:
+        """Every peer must have closed its mappings."""
+        self._own.free()
 
     def free(self) -> None:
-        self.unmap()
-        for address in self._own.values():
-            runtime.free(address)
+        """It is collective."""
+        cupy.cuda.Device().synchronize()
+        self.close_mappings()
+        barrier(self._transport)
+        self.free_own()

@@ -3,20 +3,26 @@
 import copy
 import ctypes
 import os
-import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orch.dtypes import DataType
-from orch.errors import FaultError, OrchError, ResourceError
-from orch.extras import install_advice, this_machine
+from orch.environment import environment
+from orch.errors import OrchError, ResourceError
 from orch.plans.collectives import COLLECTIVES
+from orch.records import NcclChoice
+from orch.runtime.cuda import nccl_api
+from orch.runtime.cuda.nccl_api import IN_PROGRESS, REDUCTIONS, TYPES
 
 Enqueue = Callable[[int], None]  # puts work on the stream with this handle
-_REDUCTIONS = {"sum": 0, "max": 2, "min": 3, "avg": 4}  # ncclRedOp_t. CuPy has no name for the last.
-_LOST_PEER = (2, 6)  # ncclSystemError and ncclRemoteError
+_FUNCTIONS = {
+    "allreduce": "ncclAllReduce",
+    "allgather": "ncclAllGather",
+    "reducescatter": "ncclReduceScatter",
+    "broadcast": "ncclBroadcast",
+    "reduce": "ncclReduce",
+}
 
 
 class Parcel(NamedTuple):
@@ -38,53 +44,24 @@ class OwnCall(NamedTuple):
     recv: int
 
 
-def nccl_library() -> Any:
-    try:
-        from cupy.cuda import nccl
-
-        nccl.get_version()
-    except (ImportError, AttributeError, RuntimeError) as error:
-        raise ResourceError(f"NCCL is missing on {socket.gethostname()}. {install_advice(this_machine())}.") from error
-    return nccl
-
-
 def nccl_environment() -> dict[str, str]:
     return {name: value for name, value in sorted(os.environ.items()) if name.startswith("NCCL_")}
 
 
-def _last_warning() -> str:
-    """NCCL keeps it whatever NCCL_DEBUG is. CuPy has loaded the library, and has no wrapper for this."""
-    last_error = ctypes.CDLL("libnccl.so.2").ncclGetLastError
-    last_error.restype = ctypes.c_char_p
-    return str((last_error(None) or b"").decode(errors="replace").strip())
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except nccl_library().NcclError as error:
-        quoted = f' It warned: "{warning}".' if (warning := _last_warning()) else ""
-        raise (FaultError if error.status in _LOST_PEER else ResourceError)(
-            f"NCCL failed on {socket.gethostname()} with {str(error).partition(':')[0]}.{quoted} Check that the nodes "
-            "reach each other (NCCL_SOCKET_IFNAME), and that processes which share a GPU differ in NCCL_HOSTID."
-        ) from error
-
-
-def new_unique_id() -> bytes:
-    with _explained():
-        return bytes(nccl_library().get_unique_id())
-
-
 class Nccl:
-    def __init__(self, size: int, unique_id: bytes, rank: int, making: Callable[..., Any] | None = None) -> None:
-        """Blocks until every rank has called it. `making` stands in for CuPy's class of communicators."""
-        self._library, self._size, self._rank = nccl_library(), size, rank
+    def __init__(self, size: int, unique_id: bytes, rank: int, choice: NcclChoice | None = None) -> None:
+        """Blocks until every rank has called it. `choice` holds it to one algorithm, protocol and channel count."""
+        self._library, self._size, self._rank = nccl_api.library(), size, rank
         self._peers: Sequence[int] = range(size)
         self.failure: OrchError | None = None
         self._asking = threading.Lock()  # an aborted communicator must not be asked anything
-        with _explained():
-            self._communicator = (making or self._library.NcclCommunicator)(size, unique_id, rank)
+        self._is_shut_down = False
+        self._handle, config = ctypes.c_void_p(), nccl_api.config_with(choice.channels if choice else None)
+        identity = nccl_api.UniqueId.from_buffer_copy(unique_id)
+        # Unlike NCCL's numbers, these two are read anew for each communicator.
+        with environment({"NCCL_ALGO": str(choice.algorithm), "NCCL_PROTO": str(choice.protocol)} if choice else {}):
+            start = self._library.ncclCommInitRankConfig
+            self._finish(start(ctypes.byref(self._handle), size, identity, rank, ctypes.byref(config)))
 
     def among(self, agents: Sequence[int]) -> "Nccl":
         """Only for exchanges among these, whose parcels number them from 0."""
@@ -94,56 +71,54 @@ class Nccl:
 
     def raise_if_failed(self) -> None:
         """After a failure of the network, NCCL's operations never complete. Only this tells."""
-        with self._asking, self._in_use():
-            self._communicator.check_async_error()
+        if (status := self._status()) != IN_PROGRESS:
+            self._finish(status)
 
-    @contextmanager
-    def _in_use(self) -> Iterator[None]:
+    def _status(self) -> int:
+        status = ctypes.c_int()
+        with self._asking:
+            self._require_usable()
+            refusal = self._library.ncclCommGetAsyncError(self._handle, ctypes.byref(status))
+        return int(refusal or status.value)
+
+    def _require_usable(self) -> None:
         """The first failure is the cause of all the later ones."""
-        if not self.failure:
-            try:
-                with _explained():
-                    yield
-                return
-            except OrchError as error:
-                self.failure = self.failure or error
-        raise type(self.failure)(str(self.failure))
+        if self.failure:
+            raise type(self.failure)(str(self.failure))
 
-    def exchange(self, parcels: Iterable[Parcel]) -> Enqueue:
-        """One NCCL group. Both ends must list the parcels between them in the same order."""
-        library, send, receive = self._library, self._communicator.send, self._communicator.recv
-        calls = [(send if sent else receive, address, length, peer) for sent, peer, address, length in parcels]
+    def _finish(self, status: int) -> None:
+        """Under NCCL_COMM_BLOCKING=0 a call returns at once, and its work is on the stream only when this returns."""
+        while status == IN_PROGRESS:
+            os.sched_yield()
+            status = self._status()
+        if status:
+            self.failure = self.failure or nccl_api.error_for(status)
+            self._require_usable()
 
-        def enqueue(stream: int) -> None:
-            with self._in_use():
-                library.groupStart()
-                for call, address, length, peer in calls:
-                    call(address, length, library.NCCL_UINT8, self._peers[peer], stream)
-                library.groupEnd()
+    def exchange(self, parcels: Iterable[Parcel], stream: int) -> None:
+        """Enqueues one NCCL group. Both ends must list the parcels between them in the same order."""
+        self._require_usable()
+        library, statuses = self._library, []
+        library.ncclGroupStart()
+        for sent, peer, address, length in parcels:
+            transfer = library.ncclSend if sent else library.ncclRecv
+            statuses.append(transfer(address, length, TYPES["uint8"], self._peers[peer], self._handle, stream))
+        for status in (library.ncclGroupEnd(), *statuses):
+            self._finish(status)
 
-        return enqueue
-
-    def collective(self, call: OwnCall) -> Enqueue:
-        """With one rank on each agent. Where NCCL has no call, it sends and receives as nccl-tests does."""
-        functions = {
-            "allreduce": self._communicator.allReduce,
-            "allgather": self._communicator.allGather,
-            "reducescatter": self._communicator.reduceScatter,
-            "broadcast": self._communicator.broadcast,
-            "reduce": self._communicator.reduce,
-        }
-        if call.collective not in functions:
-            return self.exchange(self._parcels(call))
-        collective, function = COLLECTIVES[call.collective], functions[call.collective]
-        arguments = [call.part_bytes // call.dtype.size, getattr(self._library, f"NCCL_{call.dtype.name.upper()}")]
-        arguments += [_REDUCTIONS[call.reduction]] if collective.reduces else []
-        arguments += [call.root] if collective.is_rooted else []
-
-        def enqueue(stream: int) -> None:
-            with self._in_use():
-                function(call.send, call.recv, *arguments, stream)
-
-        return enqueue
+    def collective(self, call: OwnCall, stream: int) -> None:
+        """Needs one rank on each agent. Where NCCL has no call, it sends and receives as nccl-tests does."""
+        if call.collective not in _FUNCTIONS:
+            self.exchange(self._parcels(call), stream)
+            return
+        self._require_usable()
+        collective, function = COLLECTIVES[call.collective], getattr(self._library, _FUNCTIONS[call.collective])
+        arguments = [call.part_bytes // call.dtype.size, TYPES[call.dtype.name]]
+        if collective.reduces:
+            arguments.append(REDUCTIONS[call.reduction])
+        if collective.is_rooted:
+            arguments.append(call.root)
+        self._finish(function(call.send, call.recv, *arguments, self._handle, stream))
 
     def _parcels(self, call: OwnCall) -> Iterator[Parcel]:
         collective, part, size, rank = COLLECTIVES[call.collective], call.part_bytes, self._size, self._rank
@@ -158,12 +133,17 @@ class Nccl:
             if peer in senders and rank in receivers:
                 yield Parcel(False, peer, call.recv + peer * part * collective.output_per_rank, part)
 
-    def all_gather(self, send: int, recv: int, length: int, stream: int) -> None:
-        with self._in_use():
-            self._communicator.allGather(send, recv, length, self._library.NCCL_UINT8, stream)
-
     def abort(self) -> None:
-        """Blocks while a captured graph still holds NCCL work."""
+        """Ends NCCL's kernels, finished or not. It blocks while a captured graph still holds NCCL work."""
+        self._shut_down(self._library.ncclCommAbort)
+
+    def destroy(self) -> None:
+        """Lets all that has been sent arrive first. It blocks as `abort` does."""
+        self._shut_down(self._library.ncclCommDestroy)
+
+    def _shut_down(self, function: Callable[[ctypes.c_void_p], int]) -> None:
         with self._asking:
             self.failure = self.failure or ResourceError("NCCL has been shut down. Create a new Communicator.")
-        self._communicator.abort()
+            was_shut_down, self._is_shut_down = self._is_shut_down, True
+        if not was_shut_down:
+            function(self._handle)

@@ -10,11 +10,12 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from orch.errors import ResourceError
+from orch.dtypes import DATA_TYPES
+from orch.errors import CollectiveError
 from orch.runtime.cuda.launching import relaxed_capture
 from orch.runtime.cuda.memory import download, upload
+from orch.runtime.cuda.nccl import Nccl, OwnCall
 from orch.runtime.cuda.streams import WatchedStream
-from orch.runtime.cuda.watchdog import WatchedNccl
 
 T = TypeVar("T")
 _MESSAGE_BYTES = 4096
@@ -37,32 +38,33 @@ def within(seconds: float, work: Callable[[], T]) -> T:
     return outcome.result(seconds)
 
 
+def in_time(work: Callable[[], T], index: int, size: int, timeout_s: float, duty: str) -> T:
+    try:
+        return within(timeout_s, work)
+    except TimeoutError:
+        raise CollectiveError(
+            f"Rank {index} waited {timeout_s:g} s for the other ranks. All {size} must {duty}. "
+            "If one is only slow, raise `timeout`."
+        ) from None
+
+
 class NcclTransport:
-    def __init__(self, index: int, size: int, unique_id: bytes, deadline_s: float) -> None:
-        self.index, self.size, self._deadline_s = index, size, deadline_s
+    def __init__(self, index: int, size: int, unique_id: bytes, timeout_s: float) -> None:
+        self.index, self.size, self.timeout_s = index, size, timeout_s
+        self.raise_if_failed: Callable[[], None] = lambda: None  # it ends a meeting that the group can no longer hold
         self._stream = WatchedStream()
         self._buffer = runtime.malloc(size * _MESSAGE_BYTES)
-        self.nccl = self._in_time(
-            lambda: WatchedNccl(size, unique_id, index, deadline_s), "create the Communicator with the same unique_id"
-        )
-        self._stream.raise_if_failed = self.nccl.raise_if_failed
+        duty = "create the Communicator with the same unique_id"
+        self.nccl = in_time(lambda: Nccl(size, unique_id, index), index, size, timeout_s, duty)
+        self._stream.raise_if_failed = self._raise_if_either_failed
 
-    def _in_time(self, work: Callable[[], T], duty: str) -> T:
-        try:
-            return within(self._deadline_s, work)
-        except TimeoutError:
-            raise ResourceError(
-                f"Rank {self.index} waited {self._deadline_s:g} s for the other ranks. All {self.size} must {duty}. "
-                "If one is only slow, raise `timeout`."
-            ) from None
+    def _raise_if_either_failed(self) -> None:
+        self.raise_if_failed()
+        self.nccl.raise_if_failed()
 
     def all_to_all(self, parcels: list[T]) -> list[T]:
-        payload = pickle.dumps(parcels)
-        try:
-            gathered = self._in_time(lambda: self._gather_bytes(payload), "make the same calls in the same order")
-        except ResourceError as error:
-            self.nccl.failure = self.nccl.failure or error  # so that the watchdog takes the message off the GPU
-            raise
+        payload, duty = pickle.dumps(parcels), "make the same calls in the same order"
+        gathered = in_time(lambda: self._gather_bytes(payload), self.index, self.size, self.timeout_s, duty)
         return [pickle.loads(sent)[self.index] for sent in gathered]
 
     def _gather_bytes(self, payload: bytes) -> list[bytes]:
@@ -76,9 +78,9 @@ class NcclTransport:
     def _gather(self, array: NDArray[Any]) -> NDArray[Any]:
         own = self._buffer + self.index * array.nbytes
         upload(own, array, self._stream)
-        self.nccl.all_gather(own, self._buffer, array.nbytes, self._stream.ptr)
+        call = OwnCall("allgather", 0, "sum", DATA_TYPES["uint8"], array.nbytes, own, self._buffer)
+        self.nccl.collective(call, self._stream.ptr)
         return download(self._buffer, self.size * array.size, array.dtype, self._stream).reshape(self.size, -1)
 
-    def close(self) -> None:
-        self.nccl.close()
+    def free(self) -> None:
         runtime.free(self._buffer)

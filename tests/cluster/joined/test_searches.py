@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 import orch
 from orch import processes
-from orch.library.dispatching import current
-from orch.tuning.untuned import Situation
 from tests.support.commands import cli, cli_json
 from tests.support.notation import reread
 from tests.support.samples import DEADLOCK, FAMILIES
 from tests.support.servers import descendants, named
+from tests.support.tunings import decided, placement_of
 
 QUICK = ("--backend", "cpu", "--iters", 1, "--warmup", 0)
 
@@ -66,7 +65,7 @@ def test_tuning_from_python_and_unlike_placements_stay_apart(tmp_path):
         orch.tune("allgather", **options | {"pattern": "rign*"})
     tuning.save(tmp_path / "cpu.json")
     with orch.dispatch(tuning=tmp_path / "cpu.json"):
-        assert current().choose(Situation("allgather", (0, 0), 4096), "float16").label == "packet/out"
+        assert decided(4096, placement_of(2), collective="allgather").candidate.label == "packet/out"
 
 
 def test_a_collective_runs_as_a_communicator_would_and_timings_apart_stay_apart():

@@ -1,0 +1,51 @@
+"""The file that carries a tuning, with its plans, from `orch best -o` to an application."""
+
+import json
+import os
+from typing import Any
+
+import msgspec
+
+from orch.dispatch.setting import Setting
+from orch.dispatch.upgrade import upgraded
+from orch.errors import UsageError
+from orch.files import write_file
+from orch.plans.formats.document import parse_document, read_file
+from orch.records import NcclChoice, Trial
+
+FORMAT = 2
+_ADVICE = "Write it again with 'orch best -o'."
+
+
+class TuningFile(msgspec.Struct):
+    orch_tuning: int
+    collective: str
+    ranks: int
+    setting: Setting
+    trials: list[Trial]
+    plans: dict[str, dict[str, Any]]  # by digest
+
+    def source_of(self, digest: str) -> bytes:
+        return json.dumps(self.plans[digest]).encode()
+
+
+def write_tuning_file(path: str | os.PathLike[str], content: TuningFile) -> None:
+    document = msgspec.to_builtins(content)
+    for trial in (trial for trial in document["trials"] if trial["threads"]):
+        for key in NcclChoice.__struct_fields__:
+            del trial[key]
+    write_file(path, json.dumps(document).encode() + b"\n")
+
+
+def read_tuning_file(path: str | os.PathLike[str]) -> TuningFile:
+    data, origin = read_file(path)
+    document = upgraded(parse_document(data, origin))
+    if document.get("orch_tuning") != FORMAT:
+        raise UsageError(f"{origin} is not a tuning file, or comes from a newer orch. {_ADVICE}")
+    try:
+        content = msgspec.convert(document, TuningFile)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{origin}: the tuning file is damaged: {error}. {_ADVICE}") from None
+    if any(trial.time_us and trial.plan_digest not in content.plans for trial in content.trials):
+        raise UsageError(f"{origin}: the tuning file lacks the plan of one of its trials. {_ADVICE}")
+    return content

@@ -1,0 +1,93 @@
+"""Where a tuning was measured, where a group runs, and whether the one applies to the other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Self
+
+from msgspec import Struct
+
+from orch.environment import parse_variables
+from orch.phrases import counted
+from orch.records import AgentInfo
+from orch.settings import Settings
+
+
+class Setting(Struct, frozen=True, kw_only=True):
+    """The hardware, placement and way of timing of a measurement. Times compare only within one setting."""
+
+    backend: str = "cuda"
+    gpu_model: str = ""  # several are joined by a slash
+    gpus: int = 0
+    nodes: int = 1
+    islands: tuple[tuple[int, ...], ...]  # for each, how many ranks each of its agents hosts. Empty if unknown
+    apart: bool = False
+    variables: tuple[tuple[str, str], ...] = ()  # that the run set for NCCL
+
+    @classmethod
+    def of_run(cls, agents: Sequence[AgentInfo], settings: Settings) -> Self:
+        gpus = [agent.gpu for agent in agents if agent.gpu]
+        islands = groupby(agents, lambda agent: (agent.node, agent.island))
+        variables = sorted(parse_variables(settings.env).items())
+        return cls(
+            backend="cuda" if gpus else "cpu",
+            gpu_model=joined_models([gpu.model for gpu in gpus]),
+            gpus=len({gpu.uuid for gpu in gpus}),
+            nodes=len({agent.node for agent in agents}),
+            islands=tuple(tuple(len(agent.ranks) for agent in members) for _, members in islands),
+            apart=settings.apart,
+            # What NCCL only logs changes no time.
+            variables=tuple((name, value) for name, value in variables if "NCCL_DEBUG" not in name),
+        )
+
+    def __str__(self) -> str:
+        """Stored runs and trials are found by this text, so no two settings share one, and it never changes."""
+        if not self.islands:
+            return self.gpu_model
+        hardware = f"{self.gpus} x {self.gpu_model}" if self.backend == "cuda" else "the CPU back end"
+        shape = " | ".join("+".join(map(str, island)) for island in self.islands)
+        parts = [hardware, counted(self.nodes, "node"), f"ranks by agent {shape}"]
+        if self.apart:
+            parts.append("timed apart")
+        return ", ".join([*parts, *(f"{name}={value}" for name, value in self.variables)])
+
+    @property
+    def island_of_rank(self) -> tuple[int, ...]:
+        return tuple(number for number, island in enumerate(self.islands) for _ in range(sum(island)))
+
+
+@dataclass(frozen=True, eq=False)
+class GroupPlacement:
+    """Where the ranks of a job's group run. Every rank holds the same one."""
+
+    islands: tuple[int, ...]  # of each rank, numbered in the order that they first appear
+    gpu_model: str
+    gpus: int
+    nodes: int = 1
+    ranks_per_gpu: int = 1  # on the GPU that has the most
+    variables: Mapping[str, str] = field(default_factory=dict)  # those for NCCL that all ranks share
+
+
+def joined_models(models: Sequence[str]) -> str:
+    return "/".join(sorted(set(models)))
+
+
+def difference(setting: Setting, placement: GroupPlacement) -> str | None:
+    """Says why a tuning from this setting does not apply to this group, if it does not."""
+    ranks = len(placement.islands)
+    if setting.backend != "cuda":
+        return "it was measured on the CPU back end"
+    if not setting.islands:
+        return "it does not say where it was measured"
+    if setting.gpu_model != placement.gpu_model:
+        return f"it was measured on {setting.gpu_model}, and the group has {placement.gpu_model}"
+    if setting.nodes != placement.nodes:
+        return f"it was measured on {counted(setting.nodes, 'node')}, and the group is on {placement.nodes}"
+    if setting.gpus != placement.gpus:
+        return f"its {ranks} ranks had {counted(setting.gpus, 'GPU')}, and the group's have {placement.gpus}"
+    if setting.island_of_rank != placement.islands:
+        return "its ranks were spread over islands in another way than the group's"
+    for name, value in setting.variables:
+        if placement.variables.get(name) != value:
+            return f"it was measured with {name}={value}, which the job does not set on every rank"
+    return None

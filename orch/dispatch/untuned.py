@@ -1,0 +1,133 @@
+"""The built-in and the geometry for a call that no tuning covers. docs/tuning.md has the rules and their reasons."""
+
+import functools
+from typing import NamedTuple, Self
+
+from orch.dispatch.candidates import Candidate, Space, candidate, candidates, label_of, matches, widest_rank
+from orch.dispatch.crossing import cheapest
+from orch.plans.algorithms import algorithms_for, most_ranks, new_plan, single_rank_plan, usually_in_place
+from orch.plans.collectives import COLLECTIVES
+from orch.plans.ir import USER_BUFFERS, Buffer, Plan
+from orch.settings import Geometry
+from orch.sizes import MAX_SIZE
+
+_ONE_ROUND_OF_PACKETS = 192 << 10  # the most bytes that a rank sends to all its peers
+_ONE_ROUND_OF_LOADS = 2 << 20  # the most that it loads from them
+_PACKETS_UP_TO = 128 << 10  # they save two handshakes, and double the bytes
+_PACKETS_TO_SAVE_COPIES = 512 << 10
+_SHORT, _LONG = 16 << 10, 4 << 20
+MOST_BLOCKS = 32  # of a rank. NCCL takes no more, so that the kernels of several groups fit on a GPU together
+_BLOCKS_ON_A_GPU = 128
+_MOST_RANKS_TO_TRY_FLAT = 16  # beside a two-level plan. They take long to build, and send many messages.
+_LEAST_POWER = 10  # across islands, costs are compared at the next power of two from this one on
+_built_in = functools.cache(new_plan)
+
+
+class Situation(NamedTuple):
+    """All that a choice depends on. Every rank knows it, so all choose alike."""
+
+    collective: str
+    islands: tuple[int, ...]  # of each rank
+    size: int
+    root: int = 0
+    registered: frozenset[Buffer] = frozenset()  # the caller's buffers that peers can use with no copy
+    inplace: bool | None = None  # None if ranks may differ in that
+    ranks_per_gpu: int | None = 1  # None on the CPU back end
+
+    @classmethod
+    def without_copies(
+        cls, shape: Plan, inplace: bool | None, islands: tuple[int, ...], size: int, ranks_per_gpu: int | None = 1
+    ) -> Self:
+        """A call on buffers from `empty`. `shape` stands for the collective, and `inplace` is what was asked for."""
+        collective = COLLECTIVES[shape.collective]
+        # A rank of a rooted collective cannot tell whether the root's call is in place.
+        form = inplace if collective.is_rooted else shape.inplace
+        return cls(collective.name, islands, size, shape.root, collective.sides_of_every_rank, form, ranks_per_gpu)
+
+    @property
+    def ranks(self) -> int:
+        return len(self.islands)
+
+    @property
+    def even_nodes(self) -> int | None:
+        """The number of islands, if there are several with equal runs of ranks."""
+        ranks, nodes = self.ranks, len(set(self.islands))
+        in_equal_runs = ranks % nodes == 0 and list(self.islands) == [rank * nodes // ranks for rank in range(ranks)]
+        return nodes if nodes > 1 and in_equal_runs else None
+
+    def form(self, has_packets: bool) -> bool:
+        """Whether to run in place. A plan out of place may serve both kinds of call, but needs two buffers to copy."""
+        if self.inplace is not None:
+            return self.inplace and self.collective != "sendrecv"
+        return not (has_packets or self.registered) and usually_in_place(self.collective)
+
+
+def untuned_choice(call: Situation, pattern: str | None = None) -> Candidate:
+    if call.ranks == 1:
+        return candidate("copy", plan := single_rank_plan(call.collective), _geometry(call, plan))
+    available = algorithms_for(call.collective)
+    plans: dict[str, Plan] = {}
+    preferred = _preferred(call) if len(set(call.islands)) == 1 else [_cheapest_across_islands(call)]
+    for name in (name for name in dict.fromkeys([*preferred, "direct", *available]) if name in available):
+        if plans and call.ranks > most_ranks(call.collective, name):
+            continue
+        plan = plans[name] = _built_for(call, name)
+        geometry = _geometry(call, plan)
+        if matches(candidate(name, plan, geometry).name, pattern):
+            label = label_of(call.collective, name, plan.inplace)
+            return candidate(label, plan, geometry, call.ranks_per_gpu is not None)
+    return candidates(plans, Space(pattern=pattern), 1)[0]
+
+
+def sizes_where_the_choice_changes(ranks: int) -> set[int]:
+    """Every size above one of these, up to and including the next, gets the same choice."""
+    peers = max(1, ranks - 1)
+    rules = {_ONE_ROUND_OF_PACKETS // peers, _ONE_ROUND_OF_LOADS // peers, _PACKETS_UP_TO, _PACKETS_TO_SAVE_COPIES}
+    return rules | {_SHORT, _LONG - 1} | {1 << power for power in range(_LEAST_POWER, MAX_SIZE.bit_length())}
+
+
+def _built_for(call: Situation, name: str) -> Plan:
+    inplace = call.form(name in ("oneshot", "twoshot", "packet")) and (name != "pull" or bool(call.inplace))
+    return _built_in(call.collective, call.ranks, name, call.even_nodes, root=call.root, inplace=inplace)
+
+
+def _cheapest_across_islands(call: Situation) -> str:
+    available, names = algorithms_for(call.collective), []
+    if call.even_nodes and "hierarchical" in available:
+        names += ["hierarchical"] + ["onehop"] * (call.even_nodes > 2)
+    if not names or call.ranks <= _MOST_RANKS_TO_TRY_FLAT:
+        names += ["direct"] + ["oneshot", "twoshot", "packet"] * (call.size <= _PACKETS_TO_SAVE_COPIES)
+    plans = {name: _built_for(call, name) for name in names if name in available}
+    rounded_size = 1 << max(_LEAST_POWER, (call.size - 1).bit_length())
+    best = cheapest(plans.values(), call.islands, rounded_size, call.registered)
+    return next(name for name, plan in plans.items() if plan is best)
+
+
+def _preferred(call: Situation) -> list[str]:
+    """Within one island. Names that the collective lacks are passed over."""
+    collective, peers = COLLECTIVES[call.collective], call.ranks - 1
+    reads_peers, stores_to_peers = (buffer in call.registered for buffer in USER_BUFFERS)
+    packets_up_to = _PACKETS_UP_TO if call.registered == collective.sides_of_every_rank else _PACKETS_TO_SAVE_COPIES
+    if call.collective == "allreduce":
+        if peers * call.size <= _ONE_ROUND_OF_PACKETS:
+            return ["oneshot"]
+        # Between two ranks, one round moves no more bytes than two.
+        if reads_peers and not call.inplace and (peers == 1 or peers * call.size <= _ONE_ROUND_OF_LOADS):
+            return ["pull"]
+        if call.size > packets_up_to:
+            return []
+        return ["oneshot" if peers == 1 else "twoshot"]
+    if call.size <= packets_up_to:
+        return ["packet"]
+    return ["pull", "staged"] * (not stores_to_peers or (call.collective == "sendrecv" and call.inplace is not False))
+
+
+def _geometry(call: Situation, plan: Plan) -> Geometry:
+    """Few, since each is compiled by itself. Idle threads and blocks slow a short launch."""
+    threads = 256 if call.size <= _SHORT else 1024 if call.size >= _LONG else 512
+    return Geometry(threads, filling_split(plan, call.size, call.ranks_per_gpu or 1))
+
+
+def filling_split(plan: Plan, size: int, ranks_per_gpu: int) -> int:
+    """One block moves about 50 GB/s, so a GPU's links need ten or more. This gives it from 17 to 32."""
+    return 1 if size <= _SHORT else max(1, min(MOST_BLOCKS, _BLOCKS_ON_A_GPU // ranks_per_gpu) // widest_rank(plan))

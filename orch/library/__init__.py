@@ -1,1 +1,0 @@
-"""What users call in their own processes: execute, the Communicator and dispatch."""

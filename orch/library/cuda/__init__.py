@@ -1,1 +1,0 @@
-"""The library's side that needs CuPy."""

@@ -1,1 +1,0 @@
-"""What a search tries, who wins where, and the file that carries the winners."""
