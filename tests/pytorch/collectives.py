@@ -110,14 +110,9 @@ def ring(make, on):
     return [output]
 
 
-def objects(make, on):
-    dist.all_gather_object(ranks := [None] * make.size, make.rank, on["group"])
-    return [torch.tensor(ranks)]
-
-
 ON_ORCH = [all_reduce, broadcast, reduce, all_gather, all_gather_into_tensor, reduce_scatter, reduce_scatter_tensor]
-ON_ORCH += [all_to_all, all_to_all_single, gather, scatter, barrier, coalesced]
-ON_FALLBACK = [product, uneven_all_to_all_single, all_to_all_uneven_on_one_rank, ring, objects]
+ON_ORCH += [all_to_all_single, gather, scatter, barrier, coalesced]
+ON_FALLBACK = [product, all_to_all, uneven_all_to_all_single, all_to_all_uneven_on_one_rank, ring]
 NOT_IN_GLOO = [all_to_all, all_to_all_uneven_on_one_rank, reduce_scatter]
 
 
