@@ -23,9 +23,10 @@ from orch.db.database import Database
 from orch.db.importing import store_import
 from orch.db.rows import store_plan, store_results
 from orch.db.values import Sampled, Subject
+from orch.dispatch.candidates import built_ins
+from orch.dispatch.setting import Setting
 from orch.records import AgentInfo, Gpu
 from orch.settings import Settings
-from orch.tuning.candidates import built_ins
 from tests.support.servers import postgres_server
 
 RUNS, SIZES, AGENTS, PLANS = 100_000, 20, 8, 200
@@ -99,7 +100,9 @@ def _store_trials(database: Database, chance: random.Random) -> None:
                 split=1 << split,
                 packet="ll16",
             )
-            rows.append(msgspec.to_builtins(trial) | {"setting": f"{ranks} x {model}", "software": ""})
+            setting = Setting(gpu_model=model, gpus=ranks, islands=((1,) * ranks,))
+            conditions = {"setting": str(setting), "setting_record": msgspec.to_builtins(setting), "software": ""}
+            rows.append(msgspec.to_builtins(trial) | conditions)
     with database.transaction() as connection:
         connection.execute(tables.trials.insert().values(measured_at=datetime.now(UTC)), rows)
 

@@ -1,8 +1,9 @@
 """A float16 allreduce against vLLM's and TensorRT-LLM's kernels, called as an inference server calls it.
 
-    python -m benchmarks.peers [--flashinfer FOLDER] [--json]
+    python -m benchmarks.peers [--flashinfer FOLDER] [--tuned] [--json]
 
 Every launch follows another kernel, runs out of place, and has a stream of its own for each rank, on one GPU.
+orch's kernels are those of a job, which compare each call's signature between the ranks.
 FOLDER holds the flashinfer-python wheel, unpacked or installed. By default it is ORCH_FLASHINFER, or that package.
 """
 
@@ -11,17 +12,16 @@ import ctypes
 import json
 import os
 import statistics
-from collections import Counter as Tally
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import orch
+from orch.dispatch.candidates import Candidate, Space, built_ins, candidates, widest_rank
+from orch.dispatch.untuned import Situation, untuned_choice
 from orch.plans.ir import USER_BUFFERS
 from orch.sizes import format_size
-from orch.tuning.candidates import Candidate, Space, built_ins, candidates
-from orch.tuning.untuned import Situation, untuned_choice
 from tests.support.in_process import KEEP_STREAMS_CONCURRENT
 
 RANKS = (2, 4, 8)
@@ -31,7 +31,7 @@ _FINALISTS = 3
 
 
 def blocks_of(each: Candidate) -> int:
-    return max(Tally(block.rank for block in each.plan.blocks).values()) * each.geometry.split
+    return widest_rank(each.plan) * each.geometry.split
 
 
 def search(ranks: int, most_blocks: int) -> dict[int, Candidate]:
@@ -46,42 +46,34 @@ def search(ranks: int, most_blocks: int) -> dict[int, Candidate]:
     return {size: winner for size, (winner,) in field.items()}
 
 
-def rows(ranks: int, library: ctypes.CDLL, multiprocessors: int) -> Iterator[dict[str, object]]:
-    """The winners of the search are timed afresh, in turn with the peers."""
+def rows(ranks: int, library: ctypes.CDLL, multiprocessors: int, tunes: bool) -> Iterator[dict[str, object]]:
+    """orch's choices are timed in turn with the peers. So a search's winners are timed afresh."""
     from benchmarks.drivers import flashinfer
     from benchmarks.side_by_side import time_orch, time_peers, timing
 
     most_blocks = flashinfer.blocks_for_vllm(ranks, multiprocessors)
-    shape = orch.new_plan("allreduce", ranks, inplace=False)
-    for size, tuned in search(ranks, most_blocks).items():
+    shape, winners = orch.new_plan("allreduce", ranks, inplace=False), search(ranks, most_blocks) if tunes else {}
+    for size in SIZES:
         untuned = untuned_choice(Situation("allreduce", (0,) * ranks, size, 0, frozenset(USER_BUFFERS), False, ranks))
         if blocks_of(untuned) > most_blocks:
             raise SystemExit(f"{untuned.name} has more blocks than the {most_blocks} that vLLM gets on this GPU.")
+        ours = {"untuned": untuned} | ({"tuned": winners[size]} if tunes else {})
         settings, turns = timing(size, apart=True), []
         for _ in range(TURNS):
-            ours = time_orch([(tuned, size, settings), (untuned, size, settings)])
+            own_times = time_orch([(each, size, settings) for each in ours.values()])
             theirs = time_peers(shape, size, settings, partial(flashinfer.peers, library))
-            turns.append(theirs | dict(zip(("tuned", "untuned"), ours, strict=True)))
+            turns.append(theirs | dict(zip(ours, own_times, strict=True)))
         times = {name: statistics.median(turn[name] for turn in turns) for name in turns[0]}
-        tuned_us, untuned_us = times.pop("tuned"), times.pop("untuned")
+        own = {f"{who}_us": times.pop(who) for who in ours} | {who: each.name for who, each in ours.items()}
         peer = min(times, key=times.__getitem__)
-        yield {
-            "ranks": ranks,
-            "size_bytes": size,
-            "peer_us": times[peer],
-            "tuned_us": tuned_us,
-            "untuned_us": untuned_us,
-            "peer": peer,
-            "tuned": tuned.name,
-            "untuned": untuned.name,
-            "peers_us": times,
-        }
+        yield {"ranks": ranks, "size_bytes": size, "peer_us": times[peer], "peer": peer, **own, "peers_us": times}
 
 
 def main() -> None:
     installed = (spec := find_spec("flashinfer")) and spec.origin and Path(spec.origin).parent
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--flashinfer", type=Path, default=os.environ.get("ORCH_FLASHINFER") or installed)
+    parser.add_argument("--tuned", action="store_true", help="also search for the best candidate at each size")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     if not arguments.flashinfer:
@@ -94,13 +86,14 @@ def main() -> None:
 
     device = cupy.cuda.Device()
     library = ctypes.CDLL(str(flashinfer.build(arguments.flashinfer, device.compute_capability)))
-    done = []
-    for row in (row for ranks in RANKS for row in rows(ranks, library, device.attributes["MultiProcessorCount"])):
+    done, ours = [], ["untuned", "tuned"] if arguments.tuned else ["untuned"]
+    multiprocessors = device.attributes["MultiProcessorCount"]
+    for row in (row for ranks in RANKS for row in rows(ranks, library, multiprocessors, arguments.tuned)):
         done.append(row)
-        times = "  ".join(f"{row[f'{who}_us']:6.2f} us {row[who]:<30}" for who in ("peer", "tuned", "untuned"))
+        times = "  ".join(f"{row[f'{who}_us']:6.2f} us {row[who]:<30}" for who in ("peer", *ours))
         line = f"{row['ranks']} ranks {format_size(row['size_bytes']):>5}  {times}".rstrip()
         print(json.dumps(row) if arguments.json else line, flush=True)
-    for who in ("tuned", "untuned"):
+    for who in ours:
         print_summary(f"The best peer's time over orch's, {who}", [row["peer_us"] / row[f"{who}_us"] for row in done])
 
 

@@ -27,7 +27,7 @@ def main() -> None:
     axes.set_yticks(range(len(rows)), [f"{row['plan']} {row['size']}" for row in rows])
     axes.set_xscale("log", base=2)
     axes.set_xticks([1, 2, 4, 8, 16], [f"{tick}x" for tick in (1, 2, 4, 8, 16)])
-    axes.set(xlabel="speed-up over MSCCL++'s executor, all ranks on one GPU", xlim=(0.9, 16))
+    axes.set(xlabel="speed-up over the recorded times of MSCCL++'s executor, all ranks on one GPU", xlim=(0.9, 16))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.legend(loc="center right", fontsize="small")

@@ -13,6 +13,7 @@ from orch.agents.agent import Agent
 from orch.agents.cuda.bench import CudaBench
 from orch.agents.measure import Measurement, measure
 from orch.agents.pattern import Pattern
+from orch.dispatch.candidates import Candidate
 from orch.dtypes import DATA_TYPES
 from orch.plans.checker.verdict import examine
 from orch.plans.ir import Plan
@@ -22,7 +23,6 @@ from orch.plans.lowering.program import Program, Topology
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.nccl import Enqueue
 from orch.settings import Settings
-from orch.tuning.candidates import Candidate
 from tests.support.in_process import ThreadTransport, on_threads
 
 Peers = Callable[[CudaGroup, CudaBench], Iterator[tuple[str, Enqueue]]]

@@ -10,12 +10,12 @@ import cupy
 from cupy.cuda import runtime
 
 import orch
+from orch.agents.cuda.backend import own_executor
 from orch.plans.checker.safeguards import NONE_NEEDED
 from orch.plans.ir import Buffer
 from orch.plans.layout import Layout
 from orch.plans.lowering.program import Phase, Program, Topology
 from orch.runtime.cuda.compiled import CompiledProgram
-from orch.runtime.cuda.executor import CudaExecutor
 from orch.runtime.cuda.group import CudaGroup
 from orch.settings import Geometry
 from tests.support.in_process import ThreadTransport, on_threads
@@ -33,19 +33,19 @@ def gigabytes_a_second(enqueue: Callable[[int], None]) -> float:
 
 
 def summing(ranks: int, host: int, output: int) -> float:
-    """Every rank has an agent, so the kernel is the one for system scope. Only rank 0 has work."""
+    """Every rank has an agent, so the kernel is the one for system scope. Only rank 0 moves data."""
     b = orch.Builder("reduce", ranks, sync=False)
     b.reduce([b.input[rank] for rank in range(ranks)], b.output[0])
     plan, size = b.plan(), TOTAL_BYTES // ranks
     topology, layout = Topology(tuple(range(ranks)), (0,) * ranks), Layout.of(plan, size)
     program = Program(plan, topology, (Phase(plan.blocks),), NONE_NEEDED, "sum", sizes_vary=False)
-    pointers = {(rank, Buffer.INPUT): host + rank * size for rank in range(ranks)} | {(0, Buffer.OUTPUT): output}
+    pointers = {(rank, Buffer.INPUT): host + rank * size for rank in range(ranks)}
+    pointers |= {(rank, Buffer.OUTPUT): output for rank in range(ranks)}
 
     def on_rank(transport: ThreadTransport) -> float:
-        executor = CudaExecutor(CompiledProgram(program, "float16", Geometry(), CudaGroup(transport, "")), layout, 20)
-        speed = 0 if transport.index else gigabytes_a_second(executor.bind(layout, pointers))
-        executor.free()
-        return speed
+        compiled = CompiledProgram(program, "float16", Geometry(), CudaGroup(transport, ""))
+        with own_executor(compiled, layout, 20) as executor:
+            return gigabytes_a_second(executor.bind(layout, pointers))
 
     return on_threads(ranks, on_rank)[0]
 

@@ -1,20 +1,23 @@
 """vLLM's and TensorRT-LLM's allreduce kernels, on a bench's buffers."""
 
 import ctypes
+import hashlib
+import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.drivers.building import built, call
 from orch.agents.cuda.bench import CudaBench
+from orch.home import orch_home
 from orch.plans.ir import USER_BUFFERS, Buffer
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.memory import upload
 from orch.runtime.cuda.nccl import Enqueue
 
+_DRIVER = Path(__file__).with_suffix(".cu")
 _VLLM_MOST_BLOCKS = 36
 _TRTLLM_BLOCKS_A_ROW, _TRTLLM_ROW_BYTES = 4, 8192
 _NEGATIVE_ZERO = 0x80000000  # what TensorRT-LLM keeps in an empty slot
@@ -22,15 +25,41 @@ _TABLE_BYTES = 256
 
 
 def build(folder: Path, architecture: str) -> Path:
-    """`folder` is any that holds the wheel's `include` and `spdlog`, such as the installed package."""
+    """Compiles the driver into a shared library, which is kept until a source changes.
+
+    `folder` is any that holds the wheel's `include` and `spdlog`, such as the installed package.
+    """
     wanted = ("flashinfer/comm/vllm_custom_all_reduce.cuh", "spdlog/spdlog.h")
     includes = []
     for header in wanted:
         if not (found := sorted(folder.resolve().parent.glob(f"{folder.resolve().name}/**/{header}"))):
             sys.exit(f"{folder} holds no {header}. Unpack the flashinfer-python wheel, and name that folder.")
         includes.append(found[0].parents[header.count("/")])
-    flags = ["-std=c++17", "--expt-relaxed-constexpr", *(f"-I{path}" for path in includes)]
-    return built("flashinfer", (includes[0] / "flashinfer/comm").iterdir(), architecture, lambda _: ([], flags))
+    digest = hashlib.sha256(architecture.encode())
+    for path in (_DRIVER, *sorted(path for path in (includes[0] / "flashinfer/comm").iterdir() if path.is_file())):
+        digest.update(path.read_bytes())
+    library = orch_home() / "drivers" / f"flashinfer-{digest.hexdigest()[:16]}.so"
+    if not library.exists():
+        print(f"Building {library}", file=sys.stderr)
+        library.parent.mkdir(parents=True, exist_ok=True)
+        flags = ["-O3", "-DNDEBUG", f"-arch=sm_{architecture}", "-std=c++17", "--expt-relaxed-constexpr"]
+        _nvcc(*flags, *(f"-I{path}" for path in includes), "-Xcompiler=-fPIC", "-shared", _DRIVER, "-o", library)
+    return library
+
+
+def _nvcc(*arguments: str | Path) -> None:
+    try:
+        done = subprocess.run(["nvcc", *arguments], capture_output=True, text=True)
+    except FileNotFoundError:
+        sys.exit("nvcc is not on the PATH. Install the CUDA toolkit.")
+    if done.returncode:
+        sys.exit(f"nvcc could not build the driver:\n{done.stderr[:4000]}")
+
+
+def call(function: Callable[..., int], *arguments: int | bytes) -> None:
+    """Every argument of the driver's functions is 64 bits wide."""
+    if status := function(*(each if isinstance(each, bytes) else ctypes.c_size_t(each) for each in arguments)):
+        raise RuntimeError(f"{function.__name__} failed with status {status}")
 
 
 def blocks_for_vllm(ranks: int, multiprocessors: int) -> int:
