@@ -47,7 +47,7 @@ _MODULES = {
     "Result": "records",
     "Run": "records",
     "Trial": "records",
-    "Tuning": "tuning.results",
+    "Tuning": "dispatch.results",
     "annotate": "tracing.nvtx",
     "cancel": "orchestrator.api",
     "check": "loading.naming",

@@ -34,7 +34,7 @@ def own_buffers(
     return send, recv, max(send.nbytes, recv.nbytes)
 
 
-class Form(Enum):
+class CallForm(Enum):
     """How one rank's two tensors lie to each other."""
 
     APART = auto()
@@ -46,16 +46,16 @@ class Form(Enum):
     __hash__ = object.__hash__  # Enum's own is slow, and each call looks one up
 
 
-def form_of(send: Tensor | None, recv: Tensor | None, rank: int) -> Form:
+def form_of(send: Tensor | None, recv: Tensor | None, rank: int) -> CallForm:
     if send is recv:
-        return Form.IN_PLACE
+        return CallForm.IN_PLACE
     if send is None or recv is None:
-        return Form.ONLY_SEND if send else Form.ONLY_RECV
+        return CallForm.ONLY_SEND if send else CallForm.ONLY_RECV
     if send.address + send.nbytes <= recv.address or recv.address + recv.nbytes <= send.address:
-        return Form.APART
+        return CallForm.APART
     inner, outer = (send, recv) if send.nbytes < recv.nbytes else (recv, send)
     offset = rank * inner.nbytes if inner.nbytes < outer.nbytes else 0
-    return Form.IN_PLACE if inner.address == outer.address + offset else Form.OVERLAPPING
+    return CallForm.IN_PLACE if inner.address == outer.address + offset else CallForm.OVERLAPPING
 
 
 class Source(Enum):
@@ -68,7 +68,7 @@ class Source(Enum):
 
 
 def sources_of_buffers(
-    plan: Plan, form: Form, reached_by_peers: frozenset[Buffer], registered: frozenset[Buffer], may_alias: bool
+    plan: Plan, form: CallForm, reached_by_peers: frozenset[Buffer], registered: frozenset[Buffer], may_alias: bool
 ) -> dict[Buffer, Source]:
     """With `may_alias`, a plan that is out of place is known to be sound on buffers in place too."""
     sources = {}
@@ -77,24 +77,28 @@ def sources_of_buffers(
         side = Buffer.INPUT if own is Source.SEND else Buffer.OUTPUT
         is_registered = own and side in registered and _is_given_by_every_rank(plan, buffer)
         sources[buffer] = own if own and is_registered else Source.WORKSPACE
-    if sources.get(Buffer.OUTPUT) is Source.WORKSPACE and len(held_buffers(plan)) == 2 and form is not Form.ONLY_RECV:
-        form = Form.ONLY_SEND  # the kernel writes nothing to `recv`, so it cannot disturb `send`
+    if (
+        sources.get(Buffer.OUTPUT) is Source.WORKSPACE
+        and len(held_buffers(plan)) == 2
+        and form is not CallForm.ONLY_RECV
+    ):
+        form = CallForm.ONLY_SEND  # the kernel writes nothing to `recv`, so it cannot disturb `send`
     for buffer in held_buffers(plan):
         sources.setdefault(buffer, _own_tensor(plan, buffer, form, may_alias) or Source.PRIVATE)
     return sources
 
 
-def _own_tensor(plan: Plan, buffer: Buffer, form: Form, may_alias: bool) -> Source | None:
+def _own_tensor(plan: Plan, buffer: Buffer, form: CallForm, may_alias: bool) -> Source | None:
     """Only `recv` may change."""
     if len(held_buffers(plan)) == 1:
         collective = collective_of(plan)
         recv_holds_all = collective.parts(Buffer.OUTPUT, plan.ranks) == collective.parts(buffer, plan.ranks)
-        if recv_holds_all and form in (Form.APART, Form.IN_PLACE, Form.ONLY_RECV):
+        if recv_holds_all and form in (CallForm.APART, CallForm.IN_PLACE, CallForm.ONLY_RECV):
             return Source.RECV
-        return Source.SEND if form is Form.IN_PLACE else None
+        return Source.SEND if form is CallForm.IN_PLACE else None
     if buffer is Buffer.OUTPUT:
-        return None if form is Form.ONLY_SEND else Source.RECV
-    is_undisturbed = form in (Form.APART, Form.ONLY_SEND) or (form is Form.IN_PLACE and may_alias)
+        return None if form is CallForm.ONLY_SEND else Source.RECV
+    is_undisturbed = form in (CallForm.APART, CallForm.ONLY_SEND) or (form is CallForm.IN_PLACE and may_alias)
     return Source.SEND if is_undisturbed and not plan.stores_to_input else None
 
 

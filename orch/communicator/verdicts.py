@@ -24,7 +24,7 @@ class Admitted(NamedTuple):
     needs_own_counters: bool  # since a launch at this size may leave signals that would mislead one at another
 
 
-class _Verdict:
+class _ExaminedPlan:
     def __init__(self, plan: Plan) -> None:
         self.coverage = Coverage(plan, examined_once(plan))
 
@@ -33,13 +33,13 @@ class _Verdict:
         return serving_aliased_calls(self.coverage) if len(held_buffers(self.coverage.plan)) == 2 else None
 
 
-_verdicts: dict[str, _Verdict] = {}  # by digest
+_verdicts: dict[str, _ExaminedPlan] = {}  # by digest
 
 
 def admit(plan: Plan, size: int, geometry: Geometry = Geometry(), any_form: bool = False) -> Admitted:  # noqa: B008
     """Raises unless the plan is sound at this size. `any_form` says that some ranks may call it in place."""
     if plan.digest not in _verdicts:
-        _verdicts[plan.digest] = _Verdict(plan)
+        _verdicts[plan.digest] = _ExaminedPlan(plan)
     verdict = _verdicts[plan.digest]
     if (report := verdict.coverage.checked.report).verdict == "error":
         raise PlanError(refusal(replace(report, plan=plan.origin)))

@@ -20,13 +20,13 @@ class Fault(IntEnum):
     ABORTED = 4
 
 
-class Request(IntEnum):
+class HostRequest(IntEnum):
     NONE = 0
     ABORT = 1
     TRAP = 2
 
 
-class Status(Structure):
+class CallStatus(Structure):
     """The evidence of a fault follows it in memory."""
 
     _fields_ = (

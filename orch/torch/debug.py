@@ -3,10 +3,10 @@
 from orch.communicator.messages import GroupNames
 from orch.errors import CollectiveError
 from orch.runtime.transport import Transport, all_gather
-from orch.torch.requests import Request, shared_side
+from orch.torch.requests import MethodCall, shared_side
 
 
-def describe(request: Request) -> str:
+def describe(request: MethodCall) -> str:
     shapes = [list(tensor.shape) for part in request.parts for tensor in shared_side(request, part)]
     first = request.first
     return (

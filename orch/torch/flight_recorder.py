@@ -27,7 +27,7 @@ from orch.communicator.messages import GroupNames
 from orch.environment import is_switched_on
 from orch.torch import internals
 from orch.torch.internals import python_stack
-from orch.torch.requests import Request
+from orch.torch.requests import MethodCall
 
 _logger = logging.getLogger(__name__)
 _REQUESTS_KEY = "orch/dumps"
@@ -76,7 +76,7 @@ class GroupRecord:
         _recorded_groups.add(number)
         self._dumper = _dumper(names.global_ranks[names.rank])
 
-    def add(self, title: str, request: Request | None) -> None:
+    def add(self, title: str, request: MethodCall | None) -> None:
         self.last_entry += 1
         if not _LENGTH:
             return

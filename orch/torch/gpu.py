@@ -22,7 +22,7 @@ from orch.torch.counts import taken
 from orch.torch.flight_recorder import GroupRecord
 from orch.torch.gaps import has_gaps, without_gaps
 from orch.torch.internals import current_stream_handle, is_profiling, on_stream
-from orch.torch.requests import Request, Side, message_bytes, shared_side
+from orch.torch.requests import MethodCall, Side, message_bytes, shared_side
 from orch.torch.work import Enqueued, InStreamOrder
 from orch.tracing import events
 
@@ -76,7 +76,7 @@ class GpuCalls:
             return f"it waited {timeout.total_seconds():g} s for NCCL"
         return error and "NCCL has lost a peer"
 
-    def run(self, name: str, request: Request, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def run(self, name: str, request: MethodCall, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         steps, obstacle = self._decide_in_place(request) if request.is_in_place else self._decide(request)
         if not (is_profiling() or events.subscribed("call")):
             return self._take_turn(name, request, steps, obstacle, arguments, keywords)
@@ -92,7 +92,7 @@ class GpuCalls:
         with event, nullcontext() if obstacle else profiler.as_nccl_does(request, self._names, self._description):
             return self._take_turn(name, request, steps, obstacle, arguments, keywords)
 
-    def _decide_in_place(self, request: Request) -> tuple[list[_Step], str]:
+    def _decide_in_place(self, request: MethodCall) -> tuple[list[_Step], str]:
         """Most small calls are in place on one tensor. They reuse the step of the last such call of their kind."""
         tensor = request.first
         if tensor.layout is not _STRIDED or not tensor.is_contiguous():
@@ -109,7 +109,7 @@ class GpuCalls:
             self._last_in_place[kind] = steps[0], obstacle
         return steps, obstacle
 
-    def _decide(self, request: Request) -> tuple[list[_Step], str]:
+    def _decide(self, request: MethodCall) -> tuple[list[_Step], str]:
         """Returns a step for each part. If NCCL is to run the call, it also returns the reason, and may stop early."""
         if request.obstacle or request.first.layout is not _STRIDED:
             return [], request.obstacle or "its tensors are sparse"
@@ -133,7 +133,7 @@ class GpuCalls:
     def _take_turn(
         self,
         name: str,
-        request: Request,
+        request: MethodCall,
         steps: list[_Step],
         obstacle: str,
         arguments: tuple[Any, ...],
@@ -150,7 +150,7 @@ class GpuCalls:
                 self._record.add(request.method.title, request)
             return self._work(request, arguments) if is_async or self._waits_block else _IN_STREAM_ORDER
 
-    def _run_on_orch(self, request: Request, steps: list[_Step]) -> str:
+    def _run_on_orch(self, request: MethodCall, steps: list[_Step]) -> str:
         """Returns the reason if NCCL must run the call after all. Nothing has then been enqueued."""
         member = self.member
         try:
@@ -184,7 +184,7 @@ class GpuCalls:
             for tensor, part in zip(recvs, joined_recv.chunk(len(recvs)), strict=True):
                 tensor.detach().copy_(part.view(tensor.shape))
 
-    def _signature(self, request: Request, steps: list[_Step]) -> tuple[int, int]:
+    def _signature(self, request: MethodCall, steps: list[_Step]) -> tuple[int, int]:
         """NCCL needs the ranks to agree on more than a call's total size, if it has several parts or uneven ones."""
         if len(steps) == len(request.parts) == 1:
             return signature_of(steps[0].route.call_at(steps[0].size))
@@ -193,7 +193,9 @@ class GpuCalls:
         lengths = [tensor.numel() for part in request.parts for tensor in shared_side(request, part)]
         return signature_of(call, str(lengths) if len(request.parts) > 1 or len(set(lengths)) > 1 else "")
 
-    def _run_on_nccl(self, name: str, request: Request, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def _run_on_nccl(
+        self, name: str, request: MethodCall, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
         """NCCL gets a call that is not asynchronous, on the turn's stream, so that it keeps its place in the order."""
         if not request.is_async:
             self._call_nccl(name, request, arguments, keywords)
@@ -207,7 +209,7 @@ class GpuCalls:
             if request.options:
                 request.options.asyncOp = True
 
-    def _call_nccl(self, name: str, request: Request, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def _call_nccl(self, name: str, request: MethodCall, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         needs_copies = has_gaps(request.first if request.is_in_place else arguments)
         copies, copy_back = without_gaps(arguments) if needs_copies else (arguments, None)
         if (work := getattr(self._plain, name)(*copies, **keywords)) is not None:
@@ -215,7 +217,7 @@ class GpuCalls:
         if copy_back:
             copy_back()
 
-    def _work(self, request: Request, arguments: tuple[Any, ...]) -> Enqueued:
+    def _work(self, request: MethodCall, arguments: tuple[Any, ...]) -> Enqueued:
         """It does not use `record_stream`, which delays the reuse of memory and fails on memory from `empty`."""
         held, waiting = [arguments, request], self._held
         while waiting and (not waiting[0][1] or waiting[0][0] < self.member.last_call_begun):

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 from orch.communicator.messages import GroupNames
 from orch.torch.internals import profiled, type_name
-from orch.torch.requests import Request
+from orch.torch.requests import MethodCall
 
 _MOST_RANKS_LISTED = 30  # as in PyTorch's own records
 
 
 @contextmanager
-def as_nccl_does(request: Request, names: GroupNames, description: str) -> Iterator[None]:
+def as_nccl_does(request: MethodCall, names: GroupNames, description: str) -> Iterator[None]:
     inputs, outputs = ([tensor for part in request.parts for tensor in part[side]] for side in (0, 1))
     facts = {
         "Collective name": request.method.operator.removesuffix("_"),

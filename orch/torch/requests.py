@@ -24,7 +24,7 @@ class Method(Struct, frozen=True):
     takes_lists: bool = True
 
 
-class Request(Struct, gc=False):
+class MethodCall(Struct, gc=False):
     """It is one call of a method, as this rank has made it."""
 
     method: Method
@@ -103,7 +103,7 @@ _SHORT_FORM = "it is a short form of the method"
 _REDUCING, _ROOTED = ("allreduce", "reduce", "reducescatter"), ("broadcast", "reduce", "gather", "scatter")
 
 
-def read(method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Request:
+def read(method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MethodCall:
     options: Any = keywords.get("opts") if keywords else arguments[-1]
     if (is_async := getattr(options, "asyncOp", None)) is None:
         return _read_without_options(method, arguments, keywords)
@@ -114,11 +114,11 @@ def read(method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -
     reduction = _REDUCTIONS[hash(options.reduceOp)] if collective in _REDUCING else "sum"
     root = options.rootRank if collective in _ROOTED else 0
     if method.parts is _in_place and len(one := arguments[0]) == 1:
-        return Request(method, collective, [(one, one)], one[0], reduction, root, options, is_async, "", True)
+        return MethodCall(method, collective, [(one, one)], one[0], reduction, root, options, is_async, "", True)
     return _request(method, arguments, reduction, root, options, is_async)
 
 
-def _read_without_options(method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Request:
+def _read_without_options(method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MethodCall:
     is_usual = arguments and not keywords and isinstance(arguments[0], list) is method.takes_lists
     if is_usual and isinstance(arguments[-1], list | Tensor):
         return _request(method, arguments, "sum", 0, None, True)
@@ -127,7 +127,7 @@ def _read_without_options(method: Method, arguments: tuple[Any, ...], keywords: 
 
 def _request(
     method: Method, arguments: tuple[Any, ...], reduction: str, root: int, options: Any, is_async: bool
-) -> Request:
+) -> MethodCall:
     collective, parts, obstacle = method.collective, method.parts(*arguments), ""
     if collective == "alltoall" and (method.takes_lists or any(arguments[2:4])):
         # A rank cannot tell from its own parts whether another rank's are even.
@@ -135,18 +135,18 @@ def _request(
     elif method is _GATHER_INTO_TENSOR:
         obstacle = "only the root's output has a length"
     sends, recvs = parts[0]
-    return Request(method, collective, parts, (sends or recvs)[0], reduction, root, options, is_async, obstacle)
+    return MethodCall(method, collective, parts, (sends or recvs)[0], reduction, root, options, is_async, obstacle)
 
 
 def _short_form(
     method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any], options: Any, is_async: bool
-) -> Request:
+) -> MethodCall:
     first = tensors_in((arguments, keywords))[0]
     collective = UNEVEN_ALLTOALL if method.collective == "alltoall" else method.collective
-    return Request(method, collective, [([first], [first])], first, "sum", 0, options, is_async, _SHORT_FORM)
+    return MethodCall(method, collective, [([first], [first])], first, "sum", 0, options, is_async, _SHORT_FORM)
 
 
-def shared_side(request: Request, part: Part) -> Side:
+def shared_side(request: MethodCall, part: Part) -> Side:
     """Returns the tensors whose shapes are the same on every rank."""
     sends, recvs = part
     if request.collective == UNEVEN_ALLTOALL:
@@ -154,7 +154,7 @@ def shared_side(request: Request, part: Part) -> Side:
     return recvs if request.collective in ("allgather", "scatter") else sends
 
 
-def message_bytes(request: Request, ranks: int) -> int:
+def message_bytes(request: MethodCall, ranks: int) -> int:
     """Counts as nccl-tests does, over all the parts, and gives the same on every rank."""
     total = sum(
         tensor.numel() * tensor.element_size() for part in request.parts for tensor in shared_side(request, part)

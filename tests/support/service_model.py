@@ -22,6 +22,7 @@ from orch.db.journal import read_entries
 from orch.db.queue import running_runs
 from orch.db.recording import RunWriter
 from orch.db.values import JobRequest, TrialConditions
+from orch.dispatch.setting import Setting
 from orch.errors import FaultError, ResourceError, SupersededError
 from orch.journal_entry import Entry
 from orch.orchestrator.job_host import JobState
@@ -238,7 +239,7 @@ class ServiceModel(RuleBasedStateMachine):
             lambda: writer.beat([Entry("late")]),
             lambda: writer.placed(stored.agents_on(), "another setting"),
             lambda: writer.add_results([stored.row(9, 9, 9)], error="late"),
-            lambda: writer.add_trials(TrialConditions("cuda", "", ""), [trial]),
+            lambda: writer.add_trials(TrialConditions(Setting(islands=()), ""), [trial]),
             lambda: writer.finish([], "succeeded"),
             lambda: writer.lose([], "late", faulted=True),
         ):

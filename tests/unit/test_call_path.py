@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import orch
-from orch.communicator.buffers import Form, Source, form_of, sources_of_buffers
+from orch.communicator.buffers import CallForm, Source, form_of, sources_of_buffers
 from orch.communicator.messages import GroupNames, describe_fault, describe_stuck_nccl
 from orch.communicator.signatures import BARRIER, describe_signature, signature_of
 from orch.communicator.tensors import Tensor
@@ -104,8 +104,8 @@ def test_how_two_tensors_lie_to_each_other():
         return form_of(*(span and Tensor(*span, DATA_TYPES["uint8"], 0) for span in (send, recv)), 1)
 
     assert [form((16, 16), recv) for recv in ((0, 32), (16, 16), (16, 32), (32, 32), None)] == [
-        *(Form.IN_PLACE, Form.IN_PLACE, Form.OVERLAPPING),
-        *(Form.APART, Form.ONLY_SEND),
+        *(CallForm.IN_PLACE, CallForm.IN_PLACE, CallForm.OVERLAPPING),
+        *(CallForm.APART, CallForm.ONLY_SEND),
     ]
 
 
@@ -115,14 +115,14 @@ def test_peers_reach_only_registered_tensors_and_send_never_changes(algorithm):
     for inplace in (False, True)[: 2 - (algorithm.collective == "sendrecv")]:
         plan = orch.new_plan(algorithm.collective, 2, algorithm.name, inplace=inplace)
         reached = reached_by_peers(plan, plan.transfers)
-        for form, registered in product(Form, (frozenset(), *({side} for side in sides), sides)):
+        for form, registered in product(CallForm, (frozenset(), *({side} for side in sides), sides)):
             sources = sources_of_buffers(plan, form, reached, frozenset(registered), may_alias=False)
             for buffer, source in sources.items():
                 side = {Source.SEND: Buffer.INPUT, Source.RECV: Buffer.OUTPUT}.get(source)
                 assert buffer not in reached or source is Source.WORKSPACE or side in registered
-                assert source is not Source.SEND or not plan.inplace or form is Form.IN_PLACE
-                assert (source, form) not in ((Source.SEND, Form.ONLY_RECV), (Source.RECV, Form.ONLY_SEND))
-            if not plan.inplace and form in (Form.IN_PLACE, Form.OVERLAPPING):
+                assert source is not Source.SEND or not plan.inplace or form is CallForm.IN_PLACE
+                assert (source, form) not in ((Source.SEND, CallForm.ONLY_RECV), (Source.RECV, CallForm.ONLY_SEND))
+            if not plan.inplace and form in (CallForm.IN_PLACE, CallForm.OVERLAPPING):
                 assert [sources[buffer] for buffer in USER_BUFFERS] != [Source.SEND, Source.RECV]
 
 

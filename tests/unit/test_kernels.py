@@ -61,9 +61,12 @@ def test_averages_and_bytes_compile(compile_cubin, dtype):
 
 
 def test_the_host_declares_the_kernels_structures_as_they_do(compile_cubin):
-    structures = (arguments.Status, arguments.Check, arguments.GuardArguments, arguments.Arguments)
+    structures = (arguments.CallStatus, arguments.Check, arguments.GuardArguments, arguments.Arguments)
     offsets = [(each.__name__, name, getattr(each, name).offset) for each in structures for name, _ in each._fields_]
-    offsets += [("Status", "evidence", sizeof(arguments.Status)), ("Arguments", "values", sizeof(arguments.Arguments))]
+    offsets += [
+        ("CallStatus", "evidence", sizeof(arguments.CallStatus)),
+        ("Arguments", "values", sizeof(arguments.Arguments)),
+    ]
     offsets.append(("Mailbox", "sums", arguments.SUMS_OFFSET))
     claims = "".join(f"static_assert(__INTADDR__(&(({kind}*)0)->{name}) == {at});\n" for kind, name, at in offsets)
     source = source_of(FAMILIES["put"], topology=Topology((0, 1), (0, 0))) + GUARDS_SOURCE

@@ -31,7 +31,7 @@ def test_ranks_that_get_different_bits_are_reported_with_both_sums(saved, via):
     assert (finding["severity"], finding["kind"], finding["ranks"]) == ("warning", "ranks-differ", [1, 2, 5, 6])
     assert "rank 0: (((0 + 1) + (6 + 7)) + ((2 + 3) + (4 + 5)))" in finding["message"]
     assert "rank 1: (((0 + 1) + (2 + 3)) + ((4 + 5) + (6 + 7)))" in finding["message"]
-    assert finding["source"].startswith(f"{__file__}:")
+    assert finding["source"].startswith(f"{swing.__code__.co_filename}:")
     cli("check", saved(plan), "--strict", status=1)
 
 

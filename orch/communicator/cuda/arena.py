@@ -17,7 +17,7 @@ ALIGNMENT = 512
 _HEADROOM_BYTES = 64 << 20  # for loading kernels, and for small tables
 
 
-class Piece(NamedTuple):
+class ArenaPiece(NamedTuple):
     addresses: dict[int, int]  # by agent of the island
     place: tuple[int, int]  # its segment and its offset, which are the same on every agent
 
@@ -49,11 +49,13 @@ class Arena:
         length = max(round_up(length, IPC_GRANULE), SEGMENT_BYTES if transport.size > 1 else 0)
         self._segments.append(_Segment(self._group.allocate({transport.index: length}), length))
 
-    def take(self, length: int) -> Piece:
+    def take(self, length: int) -> ArenaPiece:
         """Returns zeroed memory that is kept until the group closes. There must be room for it."""
         number, segment = next(each for each in enumerate(self._segments) if each[1].used + length <= each[1].length)
         offset, segment.used = segment.used, round_up(segment.used + length, ALIGNMENT)
-        return Piece({agent: start + offset for agent, start in segment.memory.addresses.items()}, (number, offset))
+        return ArenaPiece(
+            {agent: start + offset for agent, start in segment.memory.addresses.items()}, (number, offset)
+        )
 
 
 def reclaim_cached_memory(needed: int) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-from orch.communicator.buffers import Form
+from orch.communicator.buffers import CallForm
 from orch.communicator.cuda.closing import SharedMemory
 from orch.communicator.cuda.forming import FormedGroup
 from orch.communicator.cuda.guards import Guards
@@ -173,7 +173,7 @@ class GroupMember:
                 self._meet(call)
                 self._formed.start_nccl()
         source, result = (tensor.address if tensor else 0 for tensor in (send, recv))
-        if send and call.collective in NOT_IN_PLACE and route.form is not Form.APART:
+        if send and call.collective in NOT_IN_PLACE and route.form is not CallForm.APART:
             source = self._spare_input(send.nbytes)
             copy_on_device(source, send.address, send.nbytes, self._order.stream)
         own = OwnCall(

@@ -6,7 +6,7 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
-from orch.communicator.buffers import Form
+from orch.communicator.buffers import CallForm
 from orch.communicator.cuda.order import CallOrder
 from orch.communicator.cuda.preparing import PreparedLaunch, Preparer, capacity_for
 from orch.communicator.cuda.watchdog import Watchdog
@@ -44,7 +44,7 @@ class _OneDevice:
         admitted = admit(plan, size, geometry)
         self._preparer.may_reclaim = not self.order.is_capturing
         with explained_cuda_errors(), relaxed_capture():
-            launch = self._preparer.prepare(plan, admitted, dtype, reduction, size, Form.APART)
+            launch = self._preparer.prepare(plan, admitted, dtype, reduction, size, CallForm.APART)
         self._launches[key if admitted.holds_at_any_size else (*key, size)] = launch
         return launch
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from orch.communicator.buffers import Form, Source, sources_of_buffers
+from orch.communicator.buffers import CallForm, Source, sources_of_buffers
 from orch.communicator.cuda.arena import ALIGNMENT, Arena, reclaim_cached_memory
 from orch.communicator.verdicts import Admitted
 from orch.errors import OutOfMemoryError, ResourceError
@@ -93,7 +93,7 @@ class Preparer:
         dtype: str,
         reduction: str,
         size: int,
-        form: Form,
+        form: CallForm,
         registered: frozenset[Buffer] = frozenset(),
         before_meeting: Callable[[], None] = lambda: None,
     ) -> PreparedLaunch:
@@ -154,7 +154,7 @@ class Preparer:
         workspace: _Workspace,
         sources: dict[Buffer, Source],
         reached: frozenset[Buffer],
-        form: Form,
+        form: CallForm,
     ) -> None:
         compiled = workspace.executor.compiled
         plan, tensors = compiled.program.plan, 2 * len(compiled.ranks)
@@ -172,19 +172,21 @@ class Preparer:
                 launch.peers_buffers.append((rank, buffer))
         positions |= {key: tensors + len(launch.fixed) + number for number, key in enumerate(launch.peers_buffers)}
         launch.pointers = [positions[key] for key in compiled.buffers]
-        sides = zip(USER_BUFFERS, (launch.copies_in, launch.copies_out), (Form.ONLY_RECV, Form.ONLY_SEND), strict=True)
+        sides = zip(
+            USER_BUFFERS, (launch.copies_in, launch.copies_out), (CallForm.ONLY_RECV, CallForm.ONLY_SEND), strict=True
+        )
         for side, (buffer, copies, form_without_it) in enumerate(sides):
             for number, rank in enumerate(compiled.ranks if form is not form_without_it else ()):
                 held, first_part = part_offset(plan, rank, buffer)
                 if (tensor := 2 * number + side) != positions[rank, held]:
                     copies.append(_Copy(tensor, positions[rank, held], first_part, workspace.capacity.parts(buffer)))
 
-    def _stand_in(self, workspace: _Workspace, rank: int, buffer: Buffer, source: Source, form: Form) -> int:
+    def _stand_in(self, workspace: _Workspace, rank: int, buffer: Buffer, source: Source, form: CallForm) -> int:
         if source is Source.WORKSPACE:
             return workspace.stand_ins[rank, buffer]
         program = workspace.executor.compiled.program
         is_touched = program.extents[rank, buffer] or program.plan.inplace or program.safeguards.moves_padding
-        is_given = form is not (Form.ONLY_RECV if buffer is Buffer.INPUT else Form.ONLY_SEND)
+        is_given = form is not (CallForm.ONLY_RECV if buffer is Buffer.INPUT else CallForm.ONLY_SEND)
         if not (is_touched or is_given):  # away from the root, a rooted collective has a buffer that most plans ignore
             return 0
         if (rank, buffer) not in workspace.private:

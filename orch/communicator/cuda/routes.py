@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from orch.communicator.buffers import Form, form_of
+from orch.communicator.buffers import CallForm, form_of
 from orch.communicator.cuda.preparing import PreparedLaunch
 from orch.communicator.cuda.registered import RegisteredMemory
 from orch.communicator.tensors import Tensor
@@ -33,7 +33,7 @@ class Route:
     call: Call  # at a size of 0
     sizes: range
     dtype: DataType
-    form: Form
+    form: CallForm
     parts: int  # in a message
     decision: Decision
     is_chosen: bool  # false for the caller's own plan
@@ -75,7 +75,7 @@ class Routes:
         return route
 
     def _add(
-        self, kind: tuple[object, ...], policy: Policy, call: Call, dtype: DataType, form: Form, size: int
+        self, kind: tuple[object, ...], policy: Policy, call: Call, dtype: DataType, form: CallForm, size: int
     ) -> Route:
         if len(self._by_kind) == _MOST_KINDS:
             self.forget()
@@ -96,11 +96,11 @@ class Routes:
 
 
 def _call(
-    collective: Collective, dtype: DataType, reduction: str, root: int, form: Form, registered: tuple[bool, bool]
+    collective: Collective, dtype: DataType, reduction: str, root: int, form: CallForm, registered: tuple[bool, bool]
 ) -> Call:
     """Keeps only what every rank knows."""
     sides: frozenset[Buffer] = collective.sides_of_every_rank.intersection(
         buffer for buffer, is_registered in zip(USER_BUFFERS, registered, strict=True) if is_registered
     )
-    inplace = form is not Form.APART if len(sides) == 2 else None
+    inplace = form is not CallForm.APART if len(sides) == 2 else None
     return Call(collective.name, dtype.name, reduction, root, sides, inplace, 0)

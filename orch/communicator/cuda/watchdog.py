@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from cupy.cuda import runtime
 
 from orch.errors import CollectiveError
-from orch.kernels.arguments import Fault, Request
+from orch.kernels.arguments import Fault, HostRequest
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.launching import CUDA_ERRORS, relaxed_capture
 from orch.runtime.cuda.monitor import CallMonitor
@@ -65,12 +65,12 @@ class Watchdog:
         """Makes every wait end, now and in later replays of a graph, and leaves CUDA usable."""
         with self._reporting:
             if not self.failure and not self._status.fault:
-                self.failure, self._status.request = message, Request.ABORT
+                self.failure, self._status.request = message, HostRequest.ABORT
                 self._stopping.set()
 
     @property
     def has_aborted(self) -> bool:
-        return bool(self._status.request == Request.ABORT)
+        return bool(self._status.request == HostRequest.ABORT)
 
     def stop(self) -> None:
         atexit.unregister(self.stop)
@@ -102,7 +102,7 @@ class Watchdog:
                 self.on_failure()
             finally:
                 with _turn_to_trap(self._group.own.uuid):
-                    self._status.request = Request.TRAP
+                    self._status.request = HostRequest.TRAP
                     if self._is_output_unreadable(bool(cause or self._status.is_inside_nccl)):
                         last_resort.cancel()
             self.after_failure()

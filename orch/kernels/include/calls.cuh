@@ -8,7 +8,7 @@
 #include "memory.cuh"
 
 enum class Fault : u32 { none, timed_out, unlike, unlike_across_islands, aborted, follows_another };
-enum class Request : u32 { none, abort, trap };
+enum class HostRequest : u32 { none, abort, trap };
 
 // Bit 0 of a sum says that its sender has given up. The next eight count its calls, and signatures fill the rest.
 constexpr u64 HAS_GIVEN_UP = 1, COUNT_BITS = 0x1fe, ONE_CALL = 2;
@@ -33,8 +33,8 @@ struct Mailbox {
 };
 
 // In host memory, which outlives a trap. The host writes the first three fields, and the device the others.
-struct Status {
-  Request request;
+struct CallStatus {
+  HostRequest request;
   u32 deadline;  // in ticks
   u32 traps;     // whether a fault ends the CUDA context, so that nothing later on the stream can see the output
   Fault fault;
@@ -52,7 +52,7 @@ struct Check {
   u32 sums;
   Mailbox* mailbox;
   const u64* outboxes;  // where each of the mailbox's sums has its counterpart on the peer
-  volatile Status* status;
+  volatile CallStatus* status;
 };
 
 INLINE void quit() { asm volatile("exit;"); }
@@ -75,7 +75,7 @@ INLINE void describe_call(const Check& check) {
 INLINE Fault look_for_fault(const Check& check, u32 ticks_waited) {
   if (load_fresh(&check.mailbox->has_given_up)) return Fault::follows_another;
   if (ticks_waited < 2) return Fault::none;
-  if (check.status->request == Request::abort) return Fault::aborted;
+  if (check.status->request == HostRequest::abort) return Fault::aborted;
   ROLLED for (u32 at = 0; at < check.sums; ++at)
     if (load_sums(check, at).are_unlike()) return Fault::unlike;
   return ticks_waited > check.status->deadline ? Fault::timed_out : Fault::none;
@@ -95,7 +95,7 @@ INLINE void give_up(const Check& check, Fault fault) {
     __threadfence_system();
     if (check.status->traps && fault != Fault::aborted) {
       u64 until = device_nanoseconds() + HOLD_NANOSECONDS;
-      while (check.status->request != Request::trap && device_nanoseconds() < until) __nanosleep(100'000);
+      while (check.status->request != HostRequest::trap && device_nanoseconds() < until) __nanosleep(100'000);
       __trap();
     }
     // Later launches may send what they made of this one's output, so no peer may agree with this rank again.

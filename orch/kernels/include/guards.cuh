@@ -25,7 +25,7 @@ extern "C" __global__ void compare_islands(const __grid_constant__ GuardArgument
   bool differs = false;
   for (u32 at = threadIdx.x; at < 2 * args.ranks; at += blockDim.x) differs |= args.rows[at] != args.check.signature[at % 2];
   // After an abort NCCL has summed nothing.
-  if (!__syncthreads_or(differs) || threadIdx.x || args.check.status->request == Request::abort) return;
+  if (!__syncthreads_or(differs) || threadIdx.x || args.check.status->request == HostRequest::abort) return;
   for (u32 at = 0; at < 2 * args.ranks; ++at) args.check.status->evidence[at] = args.rows[at];
   Check without_sums = args.check;
   without_sums.sums = 0;
@@ -34,7 +34,7 @@ extern "C" __global__ void compare_islands(const __grid_constant__ GuardArgument
 
 // NCCL's kernels end when they are aborted, finished or not. This keeps the stream from going on after that.
 extern "C" __global__ void close_call(const __grid_constant__ GuardArguments args) {
-  if (args.check.status->request == Request::trap) __trap();
+  if (args.check.status->request == HostRequest::trap) __trap();
   args.check.status->is_inside_nccl = 0;
 }
 

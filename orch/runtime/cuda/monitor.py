@@ -14,9 +14,9 @@ from orch.kernels.arguments import (
     SUMS_BYTES,
     SUMS_OFFSET,
     TICK_SECONDS,
+    CallStatus,
     Check,
     Fault,
-    Status,
 )
 from orch.runtime.cuda.group import CudaGroup
 from orch.runtime.cuda.memory import HostWords, upload
@@ -48,9 +48,11 @@ class CallMonitor:
         table = mailboxes[self._own] + SUMS_OFFSET + len(outboxes) * SUMS_BYTES
         upload(table, np.array(outboxes, np.uint64), group.stream)
         evidence_words = 2 * SIGNATURE_WORDS * self._agents
-        self._memory = HostWords(ctypes.sizeof(Status) // 4 + 2 * evidence_words)
-        self.status = Status.from_address(self._memory.address)
-        self._evidence = (ctypes.c_uint64 * evidence_words).from_address(self._memory.address + ctypes.sizeof(Status))
+        self._memory = HostWords(ctypes.sizeof(CallStatus) // 4 + 2 * evidence_words)
+        self.status = CallStatus.from_address(self._memory.address)
+        self._evidence = (ctypes.c_uint64 * evidence_words).from_address(
+            self._memory.address + ctypes.sizeof(CallStatus)
+        )
         self.status.traps = traps
         self.set_deadline(deadline_s)
         self.check = Check(

@@ -20,7 +20,7 @@ class UniqueId(ctypes.Structure):
     _fields_ = (("content", c_ubyte * 128),)
 
 
-class Config(ctypes.Structure):
+class NcclConfig(ctypes.Structure):
     """As in NCCL 2.17. Later releases take its size and version, and use defaults for the rest."""
 
     _fields_ = (
@@ -31,8 +31,10 @@ class Config(ctypes.Structure):
     )
 
 
-def config_with(most_channels: int | None) -> Config:
-    return Config(ctypes.sizeof(Config), 0xCAFEBEEF, 21700, _UNSET, _UNSET, _UNSET, most_channels or _UNSET, None)
+def config_with(most_channels: int | None) -> NcclConfig:
+    return NcclConfig(
+        ctypes.sizeof(NcclConfig), 0xCAFEBEEF, 21700, _UNSET, _UNSET, _UNSET, most_channels or _UNSET, None
+    )
 
 
 _BUFFERS, _ON_A_STREAM = (c_void_p, c_void_p, c_size_t), (c_void_p, c_void_p)
