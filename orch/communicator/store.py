@@ -14,6 +14,12 @@ T = TypeVar("T")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0001, 0.05
 
 
+def unused_prefix(store: Any, rank: int, size: int) -> str:
+    """A store can outlive its group, and even a restart of the job. So each use of it gets keys of its own."""
+    attempt = f"orch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{size} ranks"
+    return f"{attempt}/{store.add(f'{attempt}/uses/{rank}', 1)}"
+
+
 class StoreTransport:
     """It polls, because a store's own wait would block every other thread that uses the store."""
 
@@ -23,9 +29,7 @@ class StoreTransport:
         self.index, self.size, self.timeout_s = names.rank, len(names.global_ranks), timeout_s
         self.raise_if_failed: Callable[[], None] = lambda: None
         self._store, self._names, self._meetings = store, names, 0
-        # A store can outlive its group, and even a restart of the job. Each use of it gets keys of its own.
-        attempt = f"orch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self._prefix = f"{attempt}/{store.add(f'{attempt}/uses/{self.index}', 1)}"
+        self._prefix = unused_prefix(store, self.index, self.size)
 
     def all_to_all(self, parcels: list[T]) -> list[T]:
         self._meetings += 1

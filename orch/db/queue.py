@@ -114,4 +114,4 @@ def state_of(database: Database, run_id: int) -> State | None:
 def count_by_state(database: Database) -> Counter[str]:
     with database.transaction() as connection:
         rows = connection.execute(sa.select(runs.c.state, sa.func.count()).group_by(runs.c.state))
-        return Counter(dict(rows.tuples().all()))
+        return Counter({row[0]: row[1] for row in rows})

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from orch.communicator.communicator import join_group
 from orch.communicator.messages import GroupNames
 from orch.communicator.signatures import BARRIER
-from orch.communicator.store import StoreTransport
+from orch.communicator.store import StoreTransport, unused_prefix
 from orch.communicator.tensors import element_type
 from orch.environment import environment
 from orch.errors import OrchError, ResourceError
@@ -228,6 +228,8 @@ def _abort_quietly(group: Any) -> None:
 
 
 def _create(request: Any, nccl_options: Any) -> OrchGroup:
+    prefix = unused_prefix(request.store, request.group_rank, request.group_size)
+    request.store = dist.PrefixStore(prefix, request.store)
     creation, plain = (
         internals.creation_under_way(),
         dist.ProcessGroup(request.store, request.group_rank, request.group_size),
