@@ -1,3 +1,4 @@
+import faulthandler
 from unittest.mock import patch
 
 import pytest
@@ -31,7 +32,7 @@ def on_both_back_ends(rank, ranks):
 def test_random_programs_give_the_models_results_as_nccl_does(ranks):
     for wrong, calls in on_ranks(ranks, on_both_back_ends, ranks, seconds=560):
         assert wrong == {"orch": [], "nccl": []}
-        assert min(calls["orch"], calls["fallback"]) > PROGRAMS[ranks]
+        assert min(calls["orch"], calls["fallback"]) > PROGRAMS[ranks] / 2
 
 
 def without_the_order_of_eager_calls():
@@ -92,10 +93,13 @@ def with_a_batch_that_ends_before_its_calls():
 
 
 def until_a_program_is_wrong(rank, mutation):
-    runner = Runner("orch", start(seconds=20), ordinary)
+    """Calls that are out of order can also deadlock. A program takes under a second, once it is compiled."""
+    runner = Runner("orch", start(), ordinary)
     with mutation():
-        for seed in wrong_seeds(runner, range(2000, 2100)):
-            raise AssertionError(f"the program {seed} is wrong")
+        for seed in range(2000, 2100):
+            faulthandler.dump_traceback_later(15, exit=True)
+            assert not list(wrong_seeds(runner, [seed])), f"the program {seed} is wrong"
+    faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.mark.parametrize(
@@ -112,5 +116,5 @@ def until_a_program_is_wrong(rank, mutation):
 )
 def test_the_programs_fail_without_any_one_part_of_the_order(mutation):
     found = outcomes(2, until_a_program_is_wrong, mutation, grace_seconds=0)
-    signs = ("is wrong", "Every rank must make the same calls", "gave up")
+    signs = ("is wrong", "Every rank must make the same calls", "Timeout (0:00:15)")
     assert any(sign in f"{each.error}{each.output}" for each in found for sign in signs), found

@@ -57,7 +57,7 @@ def outcomes(ranks, program, *arguments, seconds=240, awaited=None, grace_second
 def on_ranks(ranks, program, *arguments, **options):
     """Returns what the program returned on each rank. Every rank must succeed."""
     found = outcomes(ranks, program, *arguments, **options)
-    failed = [f"rank {rank}: {each.error}\n{each.output[-3000:]}" for rank, each in enumerate(found) if each.error]
+    failed = [f"rank {rank}: {each.error}\n{each.output}" for rank, each in enumerate(found) if each.error]
     assert not failed, "\n".join(failed)
     return [each.value for each in found]
 
